@@ -1,0 +1,75 @@
+# Every key of envworker's config. All are optional. A value is the default unless its comment says "example".
+# Sizes are like 512MiB or 2GB, and times like 30s, 12h or 7d. Relative paths start at this file's directory.
+# A secret is never written here: give {env: NAME} or {file: PATH}.
+
+state_dir: /var/lib/envworker
+max_sessions: 64          # sessions that are awake at once
+max_memory: 48GiB         # example; for all sandboxes together. The default is 80% of the host's memory
+disk_reserve: 2GiB        # free space that is kept on the state directory's disk
+drain: 30s                # how long running calls get after SIGTERM
+disabled_tools: [web_search]   # example; names or patterns such as tickets_*, refused in every session
+
+# --- Control planes. Managed Agents is set by variables: see docs/managed-agents.md.
+
+link: {}
+
+hub: {}
+
+# --- Sandboxes
+
+sandbox:
+  image: host             # or an OCI reference, or the path of an image archive
+  runtime: runc           # any OCI runtime, such as crun
+  memory: 2GiB
+  cpus: 2
+  pids: 1024              # processes and threads
+  disk: 10GiB             # everything that a session writes
+  warm: 4                 # sandboxes started ahead of need
+  env: {TZ: UTC}          # example
+  mounts:                 # example; path inside: path on the host, always read-only
+    /data: /srv/datasets
+  setup: git clone "$SESSION_REPO" .   # example; runs inside before the first call, with metadata as SESSION_<KEY>
+  mcp_tools: [docs, tickets_get_*]     # example; the MCP servers and tools that sessions get. The default is all
+
+  network: {}
+
+  secrets: {}
+
+profiles:                 # example; overrides of sandbox, picked by a session's envworker.profile metadata
+  data: {image: registry.corp.internal/agents/data:3, memory: 8GiB, warm: 1}
+
+lifecycle:                # times since a session's last call
+  freeze_after: 1m        # once it also has no traffic and uses next to no CPU
+  max_background: 4h      # frozen even though it is still busy
+  stop_after: 1d          # processes end, and files stay
+  delete_after: 7d
+  delete_ended_after: 1d  # once Managed Agents has ended the session
+
+containerd:
+  address: /run/containerd/containerd.sock   # example; the default is the embedded daemon
+
+registries:               # example; by host and port. Docker's credential file is read too
+  docker.io:
+    mirrors: [registry.corp.internal]
+  registry.corp.internal:
+    username: agents
+    password: {file: /etc/envworker/registry-password}
+    plain_http: false     # loopback registries may use it without this
+    tls:
+      ca_file: /etc/envworker/corp-ca.pem
+      cert_file: /etc/envworker/client.pem
+      key_file: /etc/envworker/client-key.pem
+
+# --- Tools outside the sandbox
+
+mcp_servers: {}
+
+web_search: {}
+
+# --- Seeing
+
+audit:
+  file: /var/lib/envworker/audit.jsonl   # the default is in state_dir
+  max_size: 100MiB        # rotated at this size
+  max_files: 10           # rotated files to keep
+  stdout: false           # true writes to standard output in place of the file

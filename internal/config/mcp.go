@@ -1,0 +1,4 @@
+package config
+
+// MCPServer is one internal MCP server.
+type MCPServer struct{}

@@ -1,0 +1,4 @@
+package config
+
+// WebSearch names the endpoint behind web_search.
+type WebSearch struct{}
