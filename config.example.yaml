@@ -31,9 +31,25 @@ sandbox:
   setup: git clone "$SESSION_REPO" .   # example; runs inside before the first call, with metadata as SESSION_<KEY>
   mcp_tools: [docs, tickets_get_*]     # example; the MCP servers and tools that sessions get. The default is all
 
-  network: {}
+  network:                # example; see docs/network.md. The default is no network
+    allow:                # a host covers its subdomains; ports 80 and 443 unless one is given
+      - github.com
+      - db.corp.internal:5432
+      - 10.20.0.0/16:8080
+      - preset:registries # the public package registries; preset:internet is every public address
+    hosts: {db.corp.internal: 10.20.0.7}   # pinned addresses, which may be loopback
+    ca_file: /etc/envworker/corp-ca.pem    # trusted in sandboxes and by the web tools
+    proxy:
+      url: http://proxy.corp.internal:3128
+      username: agents
+      password: {file: /etc/envworker/proxy-password}
+      bypass: [corp.internal, 10.0.0.0/8]  # dialled directly
+      send_names: false   # true lets the proxy resolve the names in allow, in place of the checked address
 
-  secrets: {}
+  secrets:                # example; the variable holds a placeholder, swapped in request headers to these hosts
+    GITHUB_TOKEN:
+      value: {file: /etc/envworker/github-token}
+      hosts: [github.com, api.github.com]
 
 profiles:                 # example; overrides of sandbox, picked by a session's envworker.profile metadata
   data: {image: registry.corp.internal/agents/data:3, memory: 8GiB, warm: 1}

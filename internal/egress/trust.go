@@ -1,0 +1,63 @@
+package egress
+
+import (
+	"encoding/pem"
+	"errors"
+	"os"
+)
+
+// systemBundles are where distributions keep their authorities as one file.
+var systemBundles = []string{
+	"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem",
+}
+
+// bundleVariables point the usual clients at a file of authorities. The first serves OpenSSL, Go and most others.
+var bundleVariables = []string{
+	"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
+	"AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "CONDA_SSL_VERIFY", "DENO_CERT", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+}
+
+// Bundle returns, as PEM, the authorities that the gate's sandboxes must trust: its own, the one that signs for hosts
+// with secrets, and the host's. It is nil if the image's own will do.
+func (g *Gate) Bundle(authority *Authority) ([]byte, error) {
+	if !g.needsBundle() {
+		return nil, nil
+	}
+	bundle := encode(authority.root.Leaf)
+	for _, ca := range g.config.CAs {
+		bundle = append(bundle, encode(ca)...)
+	}
+	for _, path := range append([]string{os.Getenv("SSL_CERT_FILE")}, systemBundles...) {
+		system, err := os.ReadFile(path)
+		if !errors.Is(err, os.ErrNotExist) {
+			return append(bundle, certificatesOnly(system)...), err
+		}
+	}
+	return bundle, nil
+}
+
+func (g *Gate) needsBundle() bool { return len(g.config.CAs) > 0 || len(g.config.Secrets) > 0 }
+
+// certificatesOnly leaves out whatever else a PEM file holds, such as a key.
+func certificatesOnly(data []byte) (kept []byte) {
+	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type == "CERTIFICATE" {
+			kept = append(kept, pem.EncodeToMemory(block)...)
+		}
+	}
+	return kept
+}
+
+// Env returns the variables of the gate's sandboxes: each secret's placeholder, and where they see the Bundle.
+func (g *Gate) Env(bundlePath string) map[string]string {
+	env := map[string]string{}
+	if g.needsBundle() {
+		for _, name := range bundleVariables {
+			env[name] = bundlePath
+		}
+	}
+	for _, secret := range g.config.Secrets {
+		env[secret.Name] = Placeholder(secret.Name)
+	}
+	return env
+}
