@@ -1,0 +1,135 @@
+//go:build linux
+
+package bash
+
+import (
+	"bytes"
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+// This file holds all that we say to a shell, and the parser for what it says back.
+//
+// The shell is not interactive, and reads its script from a pipe, a byte at a time, so the lines here are short. They
+// use \builtin, which passes over aliases and functions. Its own stdout and stderr are /dev/null, which hides what set
+// -x, set -v and DEBUG traps print about our lines. It has three more descriptors:
+//
+//	241  the output pipe, each command's stdout and stderr
+//	242  the report pipe
+//	243  /dev/null, each command's stdin
+//
+// They are high because bash saves a descriptor above the one that replaces it: 3 to 240 stay free for commands.
+
+// maxReportBytes is twice what the kernel lets a program be started with, by default.
+const maxReportBytes = 4 << 20
+
+// prologue moves descriptors 3, 4 and 5 to their places. It copies them from the descriptors in which bash saves a
+// redirected one, as that is the only way to have them closed on exec.
+const prologue = `{ exec 241>&10 242>&11 243<&12; } 3<&- 4>&- 5>&-` + "\n" + `exec 3<&- 4>&- 5>&-` + "\n"
+
+// confine makes a shell and its children the first to be killed for memory, and keeps process slots free for us.
+func confine(maxProcesses int) string {
+	script := `\builtin echo 1000 >/proc/self/oom_score_adj` + "\n"
+	if maxProcesses > 0 {
+		script += `\builtin ulimit -u ` + strconv.Itoa(maxProcesses) + "\n"
+	}
+	return script
+}
+
+// evaluate runs a command with its descriptors attached afresh. On the left of &&, a failure of the whole does not set
+// off set -e or an ERR trap a second time, and under builtin both still work inside.
+//
+// The braces keep the output attached for an EXIT trap after set -e. With set -x on they would show our line.
+func evaluate(command string, tracing bool) string {
+	line := `\builtin eval -- ` + quote(command)
+	if !tracing {
+		line = "{ " + line + ";}"
+	}
+	return line + ` <&243 >&241 2>&241&&\builtin :` + "\n"
+}
+
+// askReport makes the shell write this, where | is a NUL: |KEY STATUS OPTIONS|DIRECTORY\nEXPORTS|
+//
+// It is on a line of its own, since some errors make bash drop the rest of a line. It uses every descriptor, so that a
+// shell which has lost one gives no report. The shell reads the blank line at the end only when all the rest is done.
+func askReport(key string) string {
+	return `\builtin printf '\0%s\0' "` + key + ` $? $-" <&243 2>&241 >&242;\builtin pwd>&242;\builtin declare -px>&242;` +
+		`\builtin printf '\0'>&242` + "\n\n"
+}
+
+// setStatus gives $? the value that the last command left there.
+func setStatus(status int) string {
+	if status == 0 {
+		return ""
+	}
+	return fmt.Sprintf(`__status(){ \builtin unset -f __status;\builtin return %d;};__status&&:`+"\n", status)
+}
+
+func changeDir(dir string) string { return `\builtin cd -- ` + quote(dir) + `&&\builtin :` + "\n" }
+
+// restoreExports replaces the variables of env, with which a shell was started, by the exports of a report.
+func restoreExports(env []string, exports string) string {
+	script := `\builtin unset -v --`
+	for _, entry := range env {
+		name, _, _ := strings.Cut(entry, "=")
+		script += " " + quote(name)
+	}
+	return script + "\n" + `\builtin eval -- ` + quote(exports) + "\n"
+}
+
+func quote(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'" }
+
+// A report is how a command left the shell.
+type report struct {
+	status   int
+	tracing  bool // set -x is on
+	dir      string
+	exports  string // as commands that declare them
+	tooLarge bool   // the exports did not fit in maxReportBytes
+}
+
+// reportParser finds a report in what comes from the report pipe, on which a command could have written anything.
+type reportParser struct {
+	key      string
+	field    []byte  // since the last NUL
+	overflow bool    // field has been cut
+	head     *report // set if the last field was the one with the key
+}
+
+// feed takes the next bytes, and returns the report once it is whole.
+func (p *reportParser) feed(data []byte) (done report, whole bool) {
+	for {
+		part, rest, ended := bytes.Cut(data, []byte{0})
+		room := maxReportBytes - len(p.field)
+		p.field = append(p.field, part[:min(len(part), room)]...)
+		p.overflow = p.overflow || len(part) > room
+		if !ended {
+			return report{}, false
+		}
+		field, overflow := string(p.field), p.overflow
+		p.field, p.overflow, data = p.field[:0], false, rest
+		if p.head != nil {
+			return p.head.withBody(field, overflow), true
+		}
+		if rest, ok := strings.CutPrefix(field, p.key+" "); ok {
+			digits, options, _ := strings.Cut(rest, " ")
+			if status, err := strconv.ParseUint(digits, 10, 8); err == nil {
+				p.head = &report{status: int(status), tracing: strings.Contains(options, "x")}
+			}
+		}
+	}
+}
+
+func (r report) withBody(body string, tooLarge bool) report {
+	end := strings.Index(body, "\ndeclare -")
+	switch {
+	case end < 0:
+		r.dir = strings.TrimSuffix(body, "\n")
+	case tooLarge:
+		r.dir, r.tooLarge = strings.Clone(body[:end]), true
+	default:
+		r.dir, r.exports = body[:end], body[end+1:]
+	}
+	return r
+}
