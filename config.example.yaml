@@ -80,7 +80,10 @@ registries:               # example; by host and port. Docker's credential file 
 
 mcp_servers: {}
 
-web_search: {}
+web_search:               # example; for link sessions. Without it, web_search is not offered
+  url: https://searxng.corp.internal/search   # answers as SearXNG does with format=json
+  headers: {Authorization: {env: SEARCH_AUTHORIZATION}}   # text, or a secret
+  tls: {ca_file: /etc/envworker/corp-ca.pem}
 
 # --- Seeing
 
