@@ -1,0 +1,259 @@
+package sandbox
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/containerd/cgroups/v3"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	cgroupRoot = "/sys/fs/cgroup"
+	// cgroupLeaf takes a container's own processes, since cgroup v2 hands down controllers only from an empty group.
+	cgroupLeaf = "init"
+)
+
+// cgroup is a path in every hierarchy. The OCI runtime sets a sandbox's limits. Freezing and reading go straight to
+// the files, which takes microseconds where the runtime takes many milliseconds.
+type cgroup string
+
+func unified() bool { return cgroups.Mode() == cgroups.Unified }
+
+// parentCgroup is at the top on a host, so that restarting the service spares it, and under the container's own
+// group in a container. On v1 a container sees its own groups as the top.
+func parentCgroup(name string) (cgroup, error) {
+	if !unified() {
+		return cgroup("/" + name), nil
+	}
+	_, own, err := cgroups.ParseCgroupFileUnified("/proc/self/cgroup")
+	if err != nil {
+		return "", err
+	}
+	if _, first, _ := cgroups.ParseCgroupFileUnified("/proc/1/cgroup"); first != own {
+		own = "/"
+	}
+	return cgroup(filepath.Join("/", strings.TrimSuffix(own, "/"+cgroupLeaf), name)), nil
+}
+
+func (c cgroup) child(name string) cgroup { return cgroup(filepath.Join(string(c), name)) }
+func (c cgroup) parent() cgroup           { return cgroup(filepath.Dir(string(c))) }
+
+// file returns the path of a control file, given its name on v1 and on v2.
+func (c cgroup) file(v1, v2 string) string {
+	if unified() {
+		return filepath.Join(cgroupRoot, string(c), v2)
+	}
+	controller, _, _ := strings.Cut(v1, ".")
+	return filepath.Join(cgroupRoot, controller, string(c), v1)
+}
+
+// prepare makes the group, with every controller that limits need.
+func (c cgroup) prepare() error {
+	needed := []string{"memory", "pids", "cpu"}
+	available := names(cgroupRoot)
+	if unified() {
+		listed, _ := os.ReadFile(c.parent().file("", "cgroup.controllers"))
+		available = strings.Fields(string(listed))
+	} else {
+		needed = append(needed, "cpuacct", "freezer")
+	}
+	for _, controller := range needed {
+		if !slices.Contains(available, controller) {
+			return fmt.Errorf("limits need the cgroup controller %q, which is missing in %s: enable it on the kernel's command line, "+
+				"or delegate it to this container", controller, filepath.Join(cgroupRoot, string(c.parent())))
+		}
+	}
+	err := os.MkdirAll(filepath.Dir(c.file("memory.stat", "memory.stat")), 0o755)
+	if err == nil && unified() {
+		err = c.parent().handDown("+" + strings.Join(needed, " +"))
+	}
+	if err != nil {
+		return fmt.Errorf("prepare the cgroup for sandboxes: %w (in a container, run it with --privileged)", err)
+	}
+	return nil
+}
+
+// handDown enables controllers for the group's children, first moving its processes to a child if that is needed.
+func (c cgroup) handDown(controllers string) error {
+	var err error
+	for range 10 { // processes can appear meanwhile
+		if err = writeControl(c.file("", "cgroup.subtree_control"), controllers); !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EOPNOTSUPP) {
+			break
+		}
+		leaf := c.child(cgroupLeaf).file("", "cgroup.procs")
+		if err := mkdir(filepath.Dir(leaf), 0o755); err != nil {
+			return err
+		}
+		for _, pid := range c.processes() {
+			_ = writeControl(leaf, strconv.Itoa(pid)) // it may have ended
+		}
+	}
+	return err
+}
+
+func (c cgroup) limitMemory(bytes int64) error {
+	return writeControl(c.file("memory.limit_in_bytes", "memory.max"), strconv.FormatInt(bytes, 10))
+}
+
+func (c cgroup) memoryLimit() int64 { return number(c.file("memory.limit_in_bytes", "memory.max"), "") }
+
+// hostMemory is the least of the machine's memory and the limit above this group.
+func (c cgroup) hostMemory() int64 {
+	return min(number("/proc/meminfo", "MemTotal:")<<10, c.parent().memoryLimit())
+}
+
+func (c cgroup) accountsSwap() bool {
+	_, err := os.Stat(c.file("memory.memsw.limit_in_bytes", "memory.swap.max"))
+	return err == nil
+}
+
+// memory leaves out the page cache.
+func (c cgroup) memory() int64 {
+	stat, prefix := c.file("memory.stat", "memory.stat"), "total_"
+	if unified() {
+		prefix = ""
+	}
+	total := number(c.file("memory.usage_in_bytes", "memory.current"), "")
+	return max(total-number(stat, prefix+"inactive_file")-number(stat, prefix+"active_file"), 0)
+}
+
+func (c cgroup) oomKills() int64 {
+	return number(c.file("memory.oom_control", "memory.events"), "oom_kill")
+}
+
+func (c cgroup) tasks() int64 { return number(c.file("pids.current", "pids.current"), "") }
+
+func (c cgroup) cpuTime() time.Duration {
+	if unified() {
+		return time.Duration(number(c.file("", "cpu.stat"), "usage_usec")) * time.Microsecond
+	}
+	return time.Duration(number(c.file("cpuacct.usage", ""), ""))
+}
+
+// checkLimits reads back what the OCI runtime should have set, since some drop a limit in silence.
+func (c cgroup) checkLimits(spec Spec) error {
+	cpu := number(c.file("cpu.cfs_quota_us", "cpu.max"), "")
+	pids := number(c.file("pids.max", "pids.max"), "")
+	if memory := c.memoryLimit(); memory <= 0 || memory > spec.Memory || cpu != spec.cpuQuota() || pids != spec.taskLimit() {
+		return fmt.Errorf("%s did not apply the memory, CPU and process limits in the cgroup %s: use runc or crun", spec.Runtime, c)
+	}
+	return nil
+}
+
+func (c cgroup) setFrozen(frozen bool) error {
+	state := map[bool]string{true: "FROZEN", false: "THAWED"}
+	if unified() {
+		state = map[bool]string{true: "1", false: "0"}
+	}
+	return writeControl(c.file("freezer.state", "cgroup.freeze"), state[frozen])
+}
+
+func (c cgroup) frozen() bool {
+	state, _ := os.ReadFile(c.file("freezer.state", "cgroup.freeze"))
+	return bytes.HasPrefix(state, []byte("F")) || bytes.HasPrefix(state, []byte("1"))
+}
+
+func (c cgroup) processes() []int {
+	list, _ := os.ReadFile(filepath.Join(filepath.Dir(c.file("pids.max", "pids.max")), "cgroup.procs"))
+	var pids []int
+	for field := range strings.FieldsSeq(string(list)) {
+		if pid, _ := strconv.Atoi(field); pid > 0 { // 0 is one in another PID namespace
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// kill returns once the group has no process.
+func (c cgroup) kill(ctx context.Context) error {
+	return await(ctx, func() bool {
+		pids := c.processes()
+		for _, pid := range pids {
+			_ = unix.Kill(pid, unix.SIGKILL) // it may have ended
+		}
+		_ = c.setFrozen(false) // on v1 a frozen process cannot die; the group may be gone
+		return len(pids) == 0
+	})
+}
+
+// children lists the groups directly below, in any hierarchy.
+func (c cgroup) children() []string {
+	var found []string
+	for _, dir := range c.dirs() {
+		entries, _ := os.ReadDir(dir)
+		for _, entry := range entries {
+			if entry.IsDir() && !slices.Contains(found, entry.Name()) {
+				found = append(found, entry.Name())
+			}
+		}
+	}
+	return found
+}
+
+// remove deletes an empty group from every hierarchy.
+func (c cgroup) remove(ctx context.Context) error {
+	for _, dir := range c.dirs() {
+		var err error
+		// A process stays in its group for a moment after it has left the list.
+		_ = await(ctx, func() bool { err = unix.Rmdir(dir); return !errors.Is(err, unix.EBUSY) })
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("remove %s: %w", dir, err)
+		}
+	}
+	return nil
+}
+
+func (c cgroup) dirs() []string {
+	if unified() {
+		return []string{filepath.Join(cgroupRoot, string(c))}
+	}
+	var dirs []string
+	for _, hierarchy := range names(cgroupRoot) {
+		dirs = append(dirs, filepath.Join(cgroupRoot, hierarchy, string(c)))
+	}
+	return dirs
+}
+
+func writeControl(path, value string) error {
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	_, err = file.WriteString(value)
+	return errors.Join(err, file.Close())
+}
+
+// number reads the value after key in a file of keys and values, or with no key the first value. One that is
+// missing is 0. It uses bare system calls, being on the path of every call.
+func number(path, key string) int64 {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0
+	}
+	defer unix.Close(fd)
+	var buffer [4096]byte
+	n, _ := unix.Read(fd, buffer[:])
+	previous := ""
+	for field := range strings.FieldsSeq(string(buffer[:max(n, 0)])) {
+		if previous == key {
+			if field == "max" {
+				return math.MaxInt64
+			}
+			value, _ := strconv.ParseInt(field, 10, 64)
+			return value
+		}
+		previous = field
+	}
+	return 0
+}
