@@ -1,0 +1,141 @@
+package hub
+
+import (
+	"archive/tar"
+	"bufio"
+	"bytes"
+	"errors"
+	"net/url"
+	"sync"
+	"context"
+	"io"
+	"net/http"
+	"path"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/envworker/envworker/link"
+	"github.com/envworker/envworker/tools"
+)
+
+// maxLinks is how many symbolic links a download follows.
+const maxLinks = 16
+
+// sandboxPath returns the absolute path that the request names. Only the sandbox gives it a meaning.
+func sandboxPath(r *http.Request) (string, error) {
+	// URL.Query drops a pair that it cannot read, which would turn the path into the whole workspace.
+	query, err := url.ParseQuery(r.URL.RawQuery)
+	name := query.Get("path")
+	if query.Del("path"); err != nil || len(query) > 0 || strings.Contains(name, "\x00") {
+		return "", link.Errorf(link.Invalid, "the query must be ?path=PATH, with PATH percent-encoded")
+	}
+	return resolve(tools.Workspace, name), nil
+}
+
+func resolve(dir, name string) string {
+	if path.IsAbs(name) {
+		return path.Clean(name)
+	}
+	return path.Join(dir, name)
+}
+
+func getArchive(w http.ResponseWriter, r *http.Request, session *link.RemoteSession) error {
+	dir, err := sandboxPath(r)
+	if err != nil {
+		return err
+	}
+	return download(r.Context(), session, dir, ".", func(archive *bufio.Reader) error {
+		if _, err := archive.Peek(1); err != nil { // an error before the first byte still gets a status
+			return err
+		}
+		stream(w, "application/x-tar", archive)
+		return nil
+	})
+}
+
+func getFile(w http.ResponseWriter, r *http.Request, session *link.RemoteSession) error {
+	name, err := sandboxPath(r)
+	if err != nil {
+		return err
+	}
+	for range maxLinks {
+		target := ""
+		err := download(r.Context(), session, path.Dir(name), strings.Replace(path.Base(name), "/", ".", 1), func(archive *bufio.Reader) error {
+			entries := tar.NewReader(archive)
+			entry, err := entries.Next()
+			switch {
+			case err != nil && !errors.Is(err, io.EOF):
+				return err
+			case err == nil && entry.Typeflag == tar.TypeSymlink:
+				target = resolve(path.Dir(name), entry.Linkname)
+			case err == nil && entry.Typeflag == tar.TypeReg && name != "/":
+				w.Header().Set("Content-Length", strconv.FormatInt(entry.Size, 10))
+				stream(w, "application/octet-stream", entries)
+			default:
+				return link.Errorf(link.Invalid, "%q is not a regular file; get a directory from /archive", name)
+			}
+			return nil
+		})
+		if name = target; name == "" {
+			return err
+		}
+	}
+	return link.Errorf(link.Invalid, "the path leads through more than %d symbolic links", maxLinks)
+}
+
+// download gives use an archive of name in dir, and stops the copy when use returns.
+func download(ctx context.Context, session *link.RemoteSession, dir, name string, use func(*bufio.Reader) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	reader, writer := io.Pipe()
+	var packing sync.WaitGroup
+	packing.Go(func() { writer.CloseWithError(session.Pack(ctx, writer, dir, name)) })
+	defer packing.Wait()
+	defer cancel()
+	defer reader.Close()
+	return use(bufio.NewReader(reader))
+}
+
+// stream sends a body. If that fails part of the way, it breaks the response, so that no client takes it for whole.
+func stream(w http.ResponseWriter, mediaType string, body io.Reader) {
+	w.Header().Set("Content-Type", mediaType)
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	if _, err := io.Copy(w, body); err != nil {
+		panic(http.ErrAbortHandler)
+	}
+}
+
+type copied struct {
+	Path string `json:"path"`
+}
+
+func putArchive(w http.ResponseWriter, r *http.Request, session *link.RemoteSession) error {
+	dir, err := sandboxPath(r)
+	if err != nil {
+		return err
+	}
+	return answer(w, copied{dir}, session.Unpack(r.Context(), r.Body, dir))
+}
+
+func putFile(w http.ResponseWriter, r *http.Request, session *link.RemoteSession) error {
+	name, err := sandboxPath(r)
+	if err != nil {
+		return err
+	}
+	if name == tools.Workspace || name == "/" || strings.HasSuffix(r.URL.Query().Get("path"), "/") {
+		return link.Errorf(link.Invalid, "path must name a file, as in ?path=data/input.csv")
+	}
+	if r.ContentLength < 0 {
+		return link.Errorf(link.Invalid, "a file needs a Content-Length; send a stream of unknown length as a tar to /archive")
+	}
+	// The body becomes an archive of one file: a header, the body, padding to a whole block, and two empty blocks.
+	const block = 512
+	var header bytes.Buffer
+	entry := &tar.Header{Typeflag: tar.TypeReg, Name: path.Base(name), Size: r.ContentLength, Mode: 0o644, ModTime: time.Now(), Format: tar.FormatPAX}
+	if err := tar.NewWriter(&header).WriteHeader(entry); err != nil {
+		return link.Errorf(link.Invalid, "path: %v", err)
+	}
+	trailer := make([]byte, -r.ContentLength&(block-1)+2*block)
+	archive := io.MultiReader(&header, r.Body, bytes.NewReader(trailer))
+	return answer(w, copied{name}, session.Unpack(r.Context(), archive, path.Dir(name)))
+}

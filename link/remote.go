@@ -1,0 +1,211 @@
+package link
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+
+	"github.com/envworker/envworker/tools"
+)
+
+// RemoteSession is a control plane's handle on a session. While the session's worker is away, its methods wait, and
+// then fail with Unavailable. A request that a lost link leaves unanswered is sent again.
+type RemoteSession struct {
+	server     *Server
+	id, worker string
+}
+
+// Session returns a handle on the session with this ID. Only its worker knows whether it exists.
+func (s *Server) Session(id string) (*RemoteSession, error) {
+	worker, err := WorkerOf(id)
+	if err != nil {
+		return nil, err
+	}
+	return &RemoteSession{server: s, id: id, worker: worker}, nil
+}
+
+// ID returns the session's ID.
+func (r *RemoteSession) ID() string { return r.id }
+
+// Call returns the call's one result: it runs the call, joins it, or fetches what is stored. If ctx ends, the call
+// carries on.
+func (r *RemoteSession) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
+	var result tools.Result
+	if err := tools.CheckID("call ID", call.ID); err != nil {
+		return result, Errorf(Invalid, "%v", err)
+	}
+	s, key := r.server, r.id+"/"+call.ID
+	err := r.persist(ctx, func(p *peer) error {
+		s.mu.Lock()
+		bootID, sent := s.unheard.get(key)
+		if !sent {
+			s.unheard.set(key, p.bootID)
+		}
+		s.mu.Unlock()
+
+		// A host that has restarted may have lost its record of a call that it ran.
+		recall := sent && bootID != p.bootID
+		request := frame{Type: typeCall, Session: r.id, Call: call.ID, Thread: call.Thread, Name: call.Name, Recall: recall, body: call.Input}
+		err := p.request(ctx, request, &result)
+		class := TypeOf(err)
+		neverRan := class == Draining && !recall || !sent && (class == Invalid || class == NotFound || class == TooLarge)
+		if err == nil || neverRan {
+			s.mu.Lock()
+			s.unheard.delete(key)
+			s.mu.Unlock()
+		}
+		return err
+	})
+	return result, err
+}
+
+// Cancel stops a call, which gets an error result. It reports whether the call was running or held.
+func (r *RemoteSession) Cancel(ctx context.Context, callID string) (stopped bool, err error) {
+	err = r.request(ctx, frame{Type: typeCancel, Call: callID}, &stopped)
+	return stopped, err
+}
+
+// Held returns the calls that wait for Confirm.
+func (r *RemoteSession) Held(ctx context.Context) (calls []tools.Call, err error) {
+	err = r.request(ctx, frame{Type: typeHeld}, &calls)
+	return calls, err
+}
+
+// Confirm lets a held call run, or gives it an error result with message. It fails with NotFound if the call is not held.
+func (r *RemoteSession) Confirm(ctx context.Context, callID string, allow bool, message string) error {
+	return r.request(ctx, frame{Type: typeConfirm, Call: callID, Allow: allow, Message: message}, nil)
+}
+
+// Tools returns the tools that a thread may call. The main agent's thread is "".
+func (r *RemoteSession) Tools(ctx context.Context, thread string) (definitions []tools.Definition, err error) {
+	err = r.request(ctx, frame{Type: typeTools, Thread: thread}, &definitions)
+	return definitions, err
+}
+
+// UpdateTools replaces the main agent's tool list. It fails with Conflict unless the session is idle.
+func (r *RemoteSession) UpdateTools(ctx context.Context, list json.RawMessage) error {
+	return r.request(ctx, frame{Type: typeUpdateTools, body: list}, nil)
+}
+
+// AddThread adds an agent that the thread parent calls. With a nil list it follows the main agent's.
+func (r *RemoteSession) AddThread(ctx context.Context, id, parent string, list json.RawMessage) error {
+	return r.request(ctx, frame{Type: typeAddThread, Thread: id, Parent: parent, body: list}, nil)
+}
+
+// Delete ends the session and deletes its files.
+func (r *RemoteSession) Delete(ctx context.Context) error {
+	again := false
+	return r.persist(ctx, func(p *peer) error {
+		err := p.request(ctx, frame{Type: typeDelete, Session: r.id}, nil)
+		if again && TypeOf(err) == NotFound {
+			return nil // the first attempt did it
+		}
+		again = true
+		return err
+	})
+}
+
+// Pack writes a tar archive of name, which is relative to the sandbox's directory dir. The name "." is all of dir.
+func (r *RemoteSession) Pack(ctx context.Context, w io.Writer, dir, name string) error {
+	return r.copy(ctx, frame{Type: typePack, Dir: dir, Name: name}, func(x *exchange) error {
+		_, err := io.CopyBuffer(w, x, make([]byte, chunkBytes))
+		return err
+	})
+}
+
+// Unpack extracts a tar archive into the sandbox's directory dir, which it makes.
+func (r *RemoteSession) Unpack(ctx context.Context, archive io.Reader, dir string) error {
+	return r.copy(ctx, frame{Type: typeUnpack, Dir: dir}, func(x *exchange) error {
+		_, err := io.CopyBuffer(x, archive, make([]byte, chunkBytes))
+		if errors.Is(err, errAnswered) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if err := x.conn.send(frame{Type: typeData, ID: x.id}); err != nil {
+			return err
+		}
+		return x.reply(nil)
+	})
+}
+
+// copy makes a request that streams. It is not sent again, since part of the stream is gone by then.
+func (r *RemoteSession) copy(ctx context.Context, request frame, stream func(*exchange) error) error {
+	request.Session = r.id
+	return r.persist(ctx, func(p *peer) error {
+		err := p.exchange(ctx, request, stream)
+		if errors.Is(err, errLost) || TypeOf(err) == Draining {
+			return Errorf(Unavailable, "the copy was cut short (%v); start it again", err)
+		}
+		return err
+	})
+}
+
+func (r *RemoteSession) request(ctx context.Context, request frame, reply any) error {
+	request.Session = r.id
+	return r.persist(ctx, func(p *peer) error { return p.request(ctx, request, reply) })
+}
+
+// persist makes an attempt on each of the worker's connections, until one gives an answer.
+func (r *RemoteSession) persist(ctx context.Context, attempt func(*peer) error) error {
+	for {
+		var p *peer
+		err := r.server.await(ctx, func() error {
+			if p = r.server.peers[r.worker]; p == nil || p.conn.ctx.Err() != nil {
+				return Errorf(Unavailable, "the session's worker, %s, is not connected; send the request again later", r.worker)
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		if err := attempt(p); !errors.Is(err, errLost) && TypeOf(err) != Draining {
+			return err
+		}
+		select {
+		case <-p.conn.ctx.Done(): // for a worker that drains, this is its exit
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// request sends a request and decodes its reply's body, unless reply is nil.
+func (p *peer) request(ctx context.Context, request frame, reply any) error {
+	return p.exchange(ctx, request, func(x *exchange) error { return x.reply(reply) })
+}
+
+// exchange sends a request and runs the rest of it. If that fails before the reply, the worker is told to let go.
+func (p *peer) exchange(ctx context.Context, request frame, rest func(*exchange) error) error {
+	request.ID = p.lastID.Add(1)
+	x, err := p.conn.begin(ctx, request)
+	if err != nil {
+		return err
+	}
+	defer x.end()
+	if err := p.conn.send(request); err != nil {
+		return err
+	}
+	if err = rest(x); err != nil {
+		_ = p.conn.send(frame{Type: typeAbort, ID: x.id}) // ignored after a reply, and needless on a lost link
+	}
+	return err
+}
+
+// reply waits for the reply and decodes its body, unless into is nil.
+func (x *exchange) reply(into any) error {
+	f, err := x.next(nil)
+	switch {
+	case err != nil:
+		return err
+	case f.Error != nil:
+		return f.Error
+	case into != nil:
+		if err := f.decode(into); err != nil {
+			return Errorf(Internal, "the worker's answer was refused: %v", err)
+		}
+	}
+	return nil
+}
