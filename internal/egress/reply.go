@@ -116,7 +116,7 @@ func (r *reply) narrow(wanted *byteRange) error {
 	case from > max(first-wanted.margin, 0) || last < first:
 		return unusable
 	default:
-		r.skip, r.keep = first-from, last-first+1
+		r.StatusCode, r.skip, r.keep = http.StatusPartialContent, first-from, last-first+1
 		r.Header.Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", first, last, size))
 	}
 	r.Header.Set("Content-Length", strconv.FormatInt(r.keep, 10))

@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/base64"
+	"encoding/binary"
 	"encoding/hex"
 	"encoding/json"
 	"html"
@@ -18,12 +19,18 @@ const (
 	Hidden = "[secret]"
 	// MinLength is the length of the shortest secret that is masked. Shorter ones occur by chance in any text.
 	MinLength = 4
+
+	maxStride = 16
 )
 
 // Masker finds a fixed set of secrets. It is safe for concurrent use, and a nil one finds nothing.
 type Masker struct {
 	forms   [][]byte
 	longest int
+	// A search looks only at every stride-th group of four bytes. Whichever falls in a form starts within its first
+	// stride bytes, and samples holds a bit for the hash of each of those.
+	stride  int
+	samples [1 << 10]uint64
 	// inside holds the bytes that a stream must take for part of a secret. It has the usual characters of tokens
 	// whatever the secrets are, so that what a Writer holds back says next to nothing about them.
 	inside [256]bool
@@ -38,11 +45,17 @@ func New(secrets []string) *Masker {
 		}
 	}
 	slices.Sort(forms)
-	m := &Masker{}
+	m := &Masker{stride: maxStride}
 	for _, form := range slices.Compact(forms) {
 		if len(form) >= MinLength {
 			m.forms = append(m.forms, []byte(form))
-			m.longest = max(m.longest, len(form))
+			m.longest, m.stride = max(m.longest, len(form)), min(m.stride, len(form)-MinLength+1)
+		}
+	}
+	for _, form := range m.forms {
+		for i := range m.stride {
+			word, bit := sample(form[i:])
+			m.samples[word] |= bit
 		}
 	}
 	const usual = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=-_%"
@@ -87,20 +100,32 @@ func (m *Masker) Longest() int {
 
 type span struct{ start, end int }
 
+// sample returns the place in Masker.samples for the first four bytes of text.
+func sample(text []byte) (word uint32, bit uint64) {
+	hash := binary.LittleEndian.Uint32(text) * 2654435761 >> 16 // Knuth's multiplier
+	return hash / 64, 1 << (hash % 64)
+}
+
 // find returns every place where a secret stands, overlapping ones too, in no order.
 func (m *Masker) find(text []byte) []span {
 	if m == nil {
 		return nil
 	}
 	var spans []span
-	for _, form := range m.forms {
-		for at := 0; ; at++ {
-			i := bytes.Index(text[at:], form)
-			if i < 0 {
-				break
+	for at := m.stride - 1; at+MinLength <= len(text); at += m.stride {
+		if word, bit := sample(text[at:]); m.samples[word]&bit == 0 {
+			continue
+		}
+		for _, form := range m.forms {
+			end := min(at+len(form), len(text))
+			for start := at - m.stride + 1; start <= at; start++ {
+				i := bytes.Index(text[start:end], form)
+				if i < 0 {
+					break
+				}
+				start += i
+				spans = append(spans, span{start, start + len(form)})
 			}
-			at += i
-			spans = append(spans, span{at, at + len(form)})
 		}
 	}
 	return spans
