@@ -31,12 +31,14 @@ type segment struct {
 
 func newPattern(text string) (pattern, error) {
 	var p pattern
-	for part := range strings.SplitSeq(text, "/") {
+	for text != "" {
+		part, valid := firstSegment(text)
+		if !valid {
+			return nil, errBadPattern
+		}
+		text = strings.TrimPrefix(text[len(part):], "/")
 		if part == "" || part == anyDepth && len(p) > 0 && p[len(p)-1].text == anyDepth {
 			continue
-		}
-		if !wellFormed(part) {
-			return nil, errBadPattern
 		}
 		s := segment{text: part, prefix: part}
 		if i := strings.IndexAny(part, wildcards); i >= 0 {
@@ -110,13 +112,13 @@ func (s *segment) matches(name string) bool {
 	return strings.Trim(text, "*") == ""
 }
 
-func wellFormed(text string) bool {
-	for valid := true; text != ""; {
-		if _, text, valid = matchOne(text, 0); !valid {
-			return false
-		}
+// firstSegment returns text up to its first slash that is not in a class.
+func firstSegment(text string) (part string, valid bool) {
+	rest := text
+	for valid = true; valid && rest != "" && rest[0] != '/'; {
+		_, rest, valid = matchOne(rest, 0)
 	}
-	return true
+	return text[:len(text)-len(rest)], valid
 }
 
 // matchOne matches r with the character, question mark or class that starts text.
