@@ -11,9 +11,23 @@ disabled_tools: [web_search]   # example; names or patterns such as tickets_*, r
 
 # --- Control planes. Managed Agents is set by variables: see docs/managed-agents.md.
 
-link: {}
+link:                     # a worker's link to a hub: see docs/hub.md
+  url: wss://hub.example.com/v1/link     # example; the default is $ENVWORKER_LINK_URL
+  token: {file: /etc/envworker/link-token}   # example; the default is $ENVWORKER_LINK_TOKEN
+  labels: {region: eu}    # example; matched against a new session's worker_labels
+  tls:
+    ca_file: /etc/envworker/corp-ca.pem  # example; the default is $ENVWORKER_CA_FILE
+  allow_plaintext: false  # true permits ws:// beyond loopback, as does ENVWORKER_ALLOW_PLAINTEXT=true
+  ping: 15s               # after three of these in silence, the link is dialled again
 
-hub: {}
+hub:                      # the hub command
+  listen: 127.0.0.1:8470
+  api_token: {file: /etc/envworker/api-token}     # example; one or more, a line each. The default is $ENVWORKER_API_TOKEN
+  link_token: {file: /etc/envworker/link-token}   # example; likewise, and the default is $ENVWORKER_LINK_TOKEN
+  tls: {cert_file: /etc/envworker/hub.pem, key_file: /etc/envworker/hub-key.pem}   # example
+  allow_plaintext: false  # true permits listening beyond loopback without TLS
+  wait: 30s               # for a worker that is away, or one with room, before answering 503
+  ping: 15s
 
 # --- Sandboxes
 

@@ -57,6 +57,9 @@ func (r *RemoteSession) Call(ctx context.Context, call tools.Call) (tools.Result
 		}
 		return err
 	})
+	if err == nil && len(result.Content) == 0 {
+		result.Content = []tools.Block{tools.TextBlock("")}
+	}
 	return result, err
 }
 

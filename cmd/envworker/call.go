@@ -3,16 +3,16 @@ package main
 import (
 	"bytes"
 	"cmp"
-	"net/http"
-	"unicode"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"strings"
 	"time"
+	"unicode"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"

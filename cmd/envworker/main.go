@@ -26,6 +26,9 @@ func main() {
 	g.addFlags(root)
 	root.AddCommand(hostCommands(&g)...)
 	root.AddCommand(
+		hubCommand(&g),
+		callCommand(&g),
+		execCommand(&g),
 		versionCommand(),
 	)
 
