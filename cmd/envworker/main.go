@@ -29,6 +29,7 @@ func main() {
 		hubCommand(&g),
 		callCommand(&g),
 		execCommand(&g),
+		checkCommand(&g),
 		versionCommand(),
 	)
 
