@@ -66,7 +66,7 @@ func check(name string, data []byte, mayBeAgent bool) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if mayBeAgent && file.IsAgent() {
+	if mayBeAgent && file.IsAgent(config.IsKey) {
 		entries, err := file.Check()
 		return fmt.Sprintf("a valid agent file (entries in tools: %d)", entries), err
 	}

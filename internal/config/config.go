@@ -132,8 +132,11 @@ func Parse(file string, data []byte) (*Config, error) {
 		*Config
 		Sandbox  yaml.Node          `yaml:"sandbox"`
 		Profiles map[Name]yaml.Node `yaml:"profiles"`
+
+		DisabledTools yaml.Node `yaml:"disabled_tools"`
 	}{Config: config}
 	d.decode(root, "", reflect.ValueOf(&whole).Elem())
+	config.DisabledTools = d.disabledTools(&whole.DisabledTools, config)
 	config.Sandbox = d.sandbox(&whole.Sandbox, "", nil)
 	config.Profiles = map[string]Sandbox{}
 	for name, node := range whole.Profiles {

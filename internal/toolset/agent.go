@@ -35,10 +35,17 @@ func ReadFile(name string, data []byte) (*File, error) {
 	return file, nil
 }
 
-// IsAgent reports whether the file is an agent, or only its tool list.
-func (f *File) IsAgent() bool {
-	return f.root.kind == array ||
-		slices.ContainsFunc(f.root.keys, func(key *value) bool { return slices.Contains(agentKeys, strings.ToLower(key.text)) })
+// IsAgent reports whether the file is an agent, or only its tool list. It is not if it has a key of the worker's config,
+// other than mcp_servers, which both have.
+func (f *File) IsAgent(isConfigKey func(string) bool) bool {
+	agent := f.root.kind == array
+	for _, key := range f.root.keys {
+		if isConfigKey(key.text) && key.text != "mcp_servers" {
+			return false
+		}
+		agent = agent || slices.Contains(agentKeys, strings.ToLower(key.text))
+	}
+	return agent
 }
 
 // Check checks the agent's tools, and returns how many entries they have.

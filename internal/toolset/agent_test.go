@@ -13,7 +13,7 @@ import (
 
 func checkFile(name, source string) string {
 	file, err := ReadFile(name, []byte(source))
-	if err == nil && !file.IsAgent() {
+	if err == nil && !file.IsAgent(func(key string) bool { return key == "max_sessions" || key == "mcp_servers" }) {
 		return "not an agent"
 	} else if err == nil {
 		_, err = file.Check()
@@ -65,6 +65,9 @@ func TestKindsOfFile(t *testing.T) {
 	}
 	for source, want := range map[string]string{
 		"":                               "not an agent",
+		"max_sessions: 3\nname: a":       "not an agent",
+		"mcp_servers: {}":                "not an agent",
+		"mcp_servers: []\nname: a":       "<nil>",
 		"max_sessions: 3":                "not an agent",
 		"name: a\nmodel: m\nnew_key: 1":  "<nil>",
 		"---\nname: a\ntools:\n---\n":    "<nil>",
