@@ -105,4 +105,7 @@ audit:
   file: /var/lib/envworker/audit.jsonl   # the default is in state_dir
   max_size: 100MiB        # rotated at this size
   max_files: 10           # rotated files to keep
-  stdout: false           # true writes to standard output in place of the file
+  stdout: false           # true also writes each line to standard output
+
+metrics:
+  listen: 127.0.0.1:9464  # example; serves /metrics, /healthz and /readyz. The default is no listener

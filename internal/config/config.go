@@ -34,6 +34,7 @@ type Config struct {
 	Sandbox    Sandbox             `yaml:"sandbox"`
 	Profiles   map[string]Sandbox  `yaml:"profiles"`
 	Audit      Audit               `yaml:"audit"`
+	Metrics    Metrics             `yaml:"metrics"`
 
 	Link Link `yaml:"link"`
 	Hub  Hub  `yaml:"hub"`
