@@ -66,6 +66,9 @@ func check(name string, data []byte, mayBeAgent bool) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	if file.IsEmpty() {
+		return "an empty file, which as a config leaves the defaults", nil
+	}
 	if mayBeAgent && file.IsAgent(config.IsKey) {
 		entries, err := file.Check()
 		return fmt.Sprintf("a valid agent file (entries in tools: %d)", entries), err

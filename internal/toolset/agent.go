@@ -14,6 +14,9 @@ import (
 // agentKeys are keys of an agent that the worker's config lacks.
 var agentKeys = []string{"tools", "name", "model", "system", "description", "skills", "multiagent"}
 
+// innerKeys are those of a toolset, which wrong indentation brings to the top of a file.
+var innerKeys = []string{"default_config", "configs", "permission_policy", "allowed_domains", "blocked_domains"}
+
 // File is a YAML or JSON file that may describe an agent. Its errors have a line for each problem, which starts with
 // name:line:column.
 type File struct {
@@ -34,6 +37,9 @@ func ReadFile(name string, data []byte) (*File, error) {
 	}
 	return file, nil
 }
+
+// IsEmpty reports whether the file has nothing but comments and white space.
+func (f *File) IsEmpty() bool { return f.root.kind == null }
 
 // IsAgent reports whether the file is an agent, or only its tool list. It is not if it has a key of the worker's config,
 // other than mcp_servers, which both have.
@@ -65,6 +71,10 @@ func (f *File) Check() (entries int, err error) {
 			first = key
 		case resembles(key.text, "tools"):
 			c.failf(field{value: key}, "unknown key %q (did you mean tools?)", key.text)
+		case slices.Contains(innerKeys, key.text):
+			c.failf(field{value: key}, "%s belongs inside tools; indent it", key.text)
+		case strings.ContainsRune(key.text, noBreakSpace):
+			c.failf(field{value: key}, "this key has %s", noBreakHint)
 		}
 	}
 	if c.list(list); list.isSet() {

@@ -77,13 +77,16 @@ func TestKindsOfFile(t *testing.T) {
 		"tools: " + fetching("url_sources: {user_input: none}"):                                     "<nil>",
 		"x: &off {enabled: no!}\ntools: " + withConfigs("{<<: *off, name: bash}"):                   "f:1:19: tools.0.configs.0.enabled",
 		"x: &off {enabled: no!}\ntools: " + withConfigs("{<<: [*off], name: bash, enabled: False}"): "<nil>",
-		"name: a\nTools: []":      "f:2:1: unknown key \"Tools\" (did you mean tools?)",
-		"tools: []\ntools: [1]":   "f:2:1: tools: already set on line 1",
-		"name: a\n---\nname: b":   "f:3:1: there is more after the first",
-		"name: a\ntools:\n\t- x":  "f:3:1: this is not YAML",
-		"tools: &a [*a]":          "too large",
-		bomb:                      "too large",
-		strings.Repeat("[", 5000): "f:",
+		"name: a\nTools: []":                                  "f:2:1: unknown key \"Tools\" (did you mean tools?)",
+		"tools: []\ntools: [1]":                               "f:2:1: tools: already set on line 1",
+		"name: a\n---\nname: b":                               "f:3:1: there is more after the first",
+		"name: a\ntools:\n\t- x":                              "f:3:1: this is not YAML: line 3 is indented with a tab",
+		"name:\u00a0a\nmodel: m":                              "line 1 has a no-break space",
+		"tools:\n\u00a0\u00a0- type: x":                       "f:2:1: this key has a no-break space",
+		"tools:\n- type: agent_toolset_20260401\nconfigs: []": "f:3:1: configs belongs inside tools",
+		"tools: &a [*a]":                                      "too large",
+		bomb:                                                  "too large",
+		strings.Repeat("[", 5000):                             "f:",
 	} {
 		if got := checkFile("f", source); !strings.Contains(got, want) {
 			t.Errorf("%.100q: got %.200s, want %s", source, got, want)

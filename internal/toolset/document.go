@@ -2,6 +2,7 @@ package toolset
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,6 +18,9 @@ const (
 	maxDepth = 200
 	// maxValues bounds a document once its aliases are expanded.
 	maxValues = 1 << 20
+
+	noBreakSpace = '\u00a0'
+	noBreakHint  = "a no-break space (U+00A0); use a plain one"
 )
 
 type kind string
@@ -181,7 +185,8 @@ func readYAML(data []byte) (*value, error) {
 		if errors.Is(err, io.EOF) {
 			return root, nil
 		} else if syntax, ok := errors.AsType[*yaml.LoadError](err); ok {
-			return nil, problem{line: max(syntax.Mark.Line, 1), column: max(syntax.Mark.Column, 1), message: "this is not YAML: " + syntax.Message}
+			line := max(syntax.Mark.Line, 1)
+			return nil, problem{line: line, column: max(syntax.Mark.Column, 1), message: "this is not YAML: " + cmp.Or(unseenFault(data, line), syntax.Message)}
 		} else if err != nil {
 			return nil, root.problem("this is not YAML: %v", err)
 		}
@@ -196,6 +201,19 @@ func readYAML(data []byte) (*value, error) {
 			root = next
 		}
 	}
+}
+
+// unseenFault names a character that breaks YAML and that editors do not show, if one is on the line or the one before.
+func unseenFault(data []byte, line int) string {
+	lines := strings.Split(string(data), "\n")
+	for i := min(line, len(lines)); i >= max(line-1, 1); i-- {
+		if strings.HasPrefix(strings.TrimLeft(lines[i-1], " "), "\t") {
+			return fmt.Sprintf("line %d is indented with a tab; use spaces", i)
+		} else if strings.ContainsRune(lines[i-1], noBreakSpace) {
+			return fmt.Sprintf("line %d has %s", i, noBreakHint)
+		}
+	}
+	return ""
 }
 
 type yamlReader struct{ values, bytes int }

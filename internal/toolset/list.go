@@ -5,6 +5,7 @@ package toolset
 import (
 	"encoding/json"
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 
@@ -172,11 +173,11 @@ func (c *checker) count(f field) int {
 	if !c.is(f, number) {
 		return 0
 	}
-	n, err := strconv.Atoi(f.text)
-	if err != nil || n < 1 {
+	n, err := strconv.ParseFloat(f.text, 64) // JSON has one kind of number, so 50000.0 is whole
+	if err != nil || n < 1 || n != math.Trunc(n) {
 		c.failf(f, "this must be a whole number above 0")
 	}
-	return n
+	return int(min(n, math.MaxInt32))
 }
 
 func (c *checker) custom(f field, custom map[string]string) {

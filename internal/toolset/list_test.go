@@ -101,6 +101,7 @@ func TestWebSettings(t *testing.T) {
 		"name: web_fetch, allowed_domains: [example.com//]":                   "has a path",
 		"name: web_search, allowed_domains: [a.com/blog, a.com/Blog, a.com]":  "",
 		"name: web_search, allowed_domains: ['a.com/a b']":                    "white space",
+		"name: web_fetch, max_content_tokens: 50000.0":                        "",
 		"name: web_fetch, max_content_tokens: 0":                              "above 0",
 		"name: web_fetch, max_content_tokens: 1.5":                            "whole number",
 		"name: web_fetch, max_content_tokens: '9'":                            `expected a number, not the string "9"`,
