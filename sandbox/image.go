@@ -21,14 +21,13 @@ import (
 	"github.com/moby/sys/user"
 	"github.com/opencontainers/image-spec/identity"
 
+	"github.com/envworker/envworker/internal/guestwire"
 	"github.com/envworker/envworker/tools"
 )
 
 const (
 	// HostImage names the image that is made from the host's own programs.
 	HostImage = "host"
-	// Nameserver is where a sandbox sends its DNS queries.
-	Nameserver = "127.0.0.53"
 
 	snapshotter = "overlayfs"
 	// pinPrefix and a digest name an image whatever becomes of its tag.
@@ -195,7 +194,7 @@ func (i *Image) essentials() tree {
 		dirEntry("etc", 0o755),
 		fileEntry("etc/hostname", hostname+"\n"),
 		fileEntry("etc/hosts", "127.0.0.1 localhost\n127.0.1.1 "+hostname+"\n::1 localhost ip6-localhost\n"),
-		fileEntry("etc/resolv.conf", "nameserver "+Nameserver+"\n"),
+		fileEntry("etc/resolv.conf", "nameserver "+guestwire.Nameserver+"\n"),
 		dirEntry("proc", 0o755), dirEntry("dev", 0o755), dirEntry("sys", 0o755), dirEntry(SharedPath, 0o755),
 		dirEntry("tmp", fs.ModeSticky|0o777),
 		i.ownedDir(tools.Workspace),

@@ -149,6 +149,9 @@ func (s *Sandbox) Start(ctx context.Context) error {
 	defer cancel()
 	var both errgroup.Group
 	both.Go(func() error {
+		if err := s.divertNetwork(); err != nil { // first, so that a sandbox without it is never adopted
+			return err
+		}
 		state, err := json.Marshal(s.State)
 		return errors.Join(err, s.staging().remove(), os.WriteFile(filepath.Join(s.dir(), "state.json"), state, 0o600))
 	})

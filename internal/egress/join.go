@@ -29,6 +29,7 @@ func reset(conn net.Conn) {
 // join copies both ways until both have ended, and closes the client. Each side's end of input is passed on by itself.
 func join(client *net.TCPConn, server net.Conn, moved *atomic.Int64) {
 	defer client.Close()
+	_ = client.SetLinger(0) // until the server has ended: if this process dies, the client must get an error
 	var uploading sync.WaitGroup
 	var clientDone atomic.Bool
 	watchSilence := func() {
@@ -50,6 +51,7 @@ func join(client *net.TCPConn, server net.Conn, moved *atomic.Int64) {
 		reset(client)
 		reset(server)
 	} else {
+		_ = client.SetLinger(-1)
 		closeWrite(client)
 	}
 	uploading.Wait()
