@@ -118,6 +118,7 @@ func TestACallIsNotStartedAgainAfterAReboot(t *testing.T) {
 	}
 	f.relay.Swallow()
 	f.worker.Finish("asking", tools.Text("lost with the host"))
+	f.worker.Finish("later", tools.Text("lost with the host"))
 	f.stop()
 	f.worker.Reboot()
 	f.join(f.worker)

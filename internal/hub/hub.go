@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"path"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -166,9 +167,11 @@ func (h *Hub) serveHTTP(w http.ResponseWriter, r *http.Request) {
 		writeJSON(w, map[string]string{"status": "ok"})
 	case r.URL.Path == link.Path:
 		h.links.ServeHTTP(w, r)
-	case h.config.Load().APITokens.Has(link.Bearer(r)):
-		h.api.ServeHTTP(w, r)
-	default:
+	case !h.config.Load().APITokens.Has(link.Bearer(r)):
 		link.WriteError(w, link.Errorf(link.Unauthorized, "the API token is missing or wrong; send the header Authorization: Bearer $ENVWORKER_API_TOKEN"))
+	case r.URL.Path != "/" && path.Clean(r.URL.Path) != r.URL.Path: // the mux would redirect it, perhaps to another session
+		link.WriteError(w, link.Errorf(link.Invalid, "the path %.200q is not valid: a part of it is empty, . or ..", r.URL.Path))
+	default:
+		h.api.ServeHTTP(w, r)
 	}
 }

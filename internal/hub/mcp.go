@@ -59,6 +59,9 @@ func (h *Hub) serveMCP(w http.ResponseWriter, r *http.Request, session *link.Rem
 		if cancel, ok := h.mcpCalls.Load(mcpRequest{session.ID(), client, string(message.Params.RequestID)}); ok {
 			cancel.(context.CancelFunc)()
 		}
+		// The library refuses the form that the official SDK sends, whose client then drops the connection.
+		w.WriteHeader(http.StatusAccepted)
+		return nil
 	case mcp.MethodInitialize, "server/discover", mcp.MethodToolsList: // the first two learn here that a session is unknown
 		definitions, err := session.Tools(r.Context(), thread)
 		if err != nil {
