@@ -58,7 +58,7 @@ func (s *Sandbox) ociSpec(ctx context.Context, spec Spec) (*oci.Spec, error) {
 	ids := []specs.LinuxIDMapping{{HostID: uint32(s.IDs), Size: idsPerSandbox}}
 	options := []oci.SpecOpts{
 		oci.WithRootFSPath(s.staging().path("root")),
-		oci.WithProcessArgs(path.Join(SharedPath, "guest"), strconv.Itoa(spec.PIDs)),
+		oci.WithProcessArgs(path.Join(SharedPath, "guest"), strconv.Itoa(spec.PIDs), strconv.FormatInt(spec.Memory, 10)),
 		oci.WithEnv(spec.Image.env),
 		oci.WithEnv(spec.Env),
 		oci.WithHostname(hostname),
