@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/envworker/envworker/internal/archive"
 	"github.com/envworker/envworker/internal/guestwire"
 	"github.com/envworker/envworker/tools"
 	"github.com/envworker/envworker/tools/bash"
@@ -37,6 +38,7 @@ type guest struct {
 	shells    *bash.Shells
 	files     fs.Tools
 	fileTurns chan struct{}
+	surveyor  archive.Surveyor
 	tidy      *time.Timer // gives memory back once the guest is quiet
 
 	mu    sync.Mutex       // guards calls

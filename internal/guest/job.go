@@ -42,6 +42,12 @@ func (g *guest) do(ctx context.Context, job guestwire.Job, stream *guestwire.Str
 		return err
 	case guestwire.RemoveJob:
 		return os.RemoveAll(job.Path)
+	case guestwire.SurveyJob:
+		digests, err := g.surveyor.Survey(ctx, job.Path)
+		if err != nil {
+			return err
+		}
+		return guestwire.WriteSurvey(stream, digests)
 	case guestwire.SpillJob:
 		output := tools.NewOutput(job.Path)
 		_, err := io.Copy(output, stream)
