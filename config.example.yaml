@@ -11,6 +11,11 @@ disabled_tools: [web_search]   # example; names or patterns such as tickets_*, r
 
 # --- Control planes. Managed Agents is set by variables: see docs/managed-agents.md.
 
+managed:
+  key: {file: /etc/envworker/environment-key}   # example; in place of ANTHROPIC_ENVIRONMENT_KEY. SIGHUP reads it again
+  memory_sync: 15s        # the least time between looks at a memory store for the changes of others
+  recheck_after: 1m       # a session whose event stream is silent for this long is read afresh
+
 link:                     # a worker's link to a hub: see docs/hub.md
   url: wss://hub.example.com/v1/link     # example; the default is $ENVWORKER_LINK_URL
   token: {file: /etc/envworker/link-token}   # example; the default is $ENVWORKER_LINK_TOKEN

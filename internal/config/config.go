@@ -36,8 +36,9 @@ type Config struct {
 	Audit      Audit               `yaml:"audit"`
 	Metrics    Metrics             `yaml:"metrics"`
 
-	Link Link `yaml:"link"`
-	Hub  Hub  `yaml:"hub"`
+	Managed Managed `yaml:"managed"`
+	Link    Link    `yaml:"link"`
+	Hub     Hub     `yaml:"hub"`
 
 	MCPServers map[string]MCPServer `yaml:"mcp_servers"`
 
@@ -84,6 +85,7 @@ func defaults() *Config {
 			FreezeAfter: Duration(time.Minute), MaxBackground: Duration(4 * time.Hour), StopAfter: day,
 			DeleteAfter: 7 * day, DeleteEndedAfter: day,
 		},
+		Managed: Managed{MemorySync: Duration(15 * time.Second), RecheckAfter: Duration(time.Minute)},
 		Sandbox: defaultSandbox(),
 		Audit:   Audit{MaxSize: 100 << 20, MaxFiles: 10},
 	}
