@@ -1,7 +1,6 @@
 package link
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -157,18 +156,21 @@ func (c *conn) read() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	var message bytes.Buffer
-	for message.Len() <= maxFrameBytes {
-		_, err := io.CopyN(&message, r, pieceBytes)
-		if errors.Is(err, io.EOF) {
-			break
-		}
-		if err = errors.Join(err, c.heard()); err != nil {
-			return nil, err
-		}
-		message.Grow(chunkBytes)
+	return io.ReadAll(io.LimitReader(progress{r, c}, maxFrameBytes+1))
+}
+
+// progress counts each piece of a message as a sign of life, since pongs cannot overtake a slow one.
+type progress struct {
+	message io.Reader
+	conn    *conn
+}
+
+func (p progress) Read(buffer []byte) (int, error) {
+	n, err := p.message.Read(buffer)
+	if err == nil {
+		err = p.conn.heard()
 	}
-	return message.Bytes(), nil
+	return n, err
 }
 
 // expect reads a frame of the handshake.

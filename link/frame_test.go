@@ -55,7 +55,10 @@ func FuzzFrame(f *testing.F) {
 		defer x.end()
 		_ = server.dispatch(p, parsed, bad)
 		if len(x.inbox) > 0 {
-			_ = x.reply(new(tools.Result))
+			body, _ := x.reply()
+			if result, err := decodeResult(body); err == nil && len(result.Content) == 0 {
+				t.Fatal("a result is empty")
+			}
 		}
 		for id := range p.sessions {
 			if !strings.Contains(id, p.info.ID) {

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -31,12 +32,40 @@ func (r *RemoteSession) ID() string { return r.id }
 // Call returns the call's one result: it runs the call, joins it, or fetches what is stored. If ctx ends, the call
 // carries on.
 func (r *RemoteSession) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
-	var result tools.Result
+	body, err := r.call(ctx, call)
+	if err != nil {
+		return tools.Result{}, err
+	}
+	return decodeResult(body)
+}
+
+// CallJSON is Call for a caller that only passes the result on, as a JSON object. A result in the form that Client
+// sends is not parsed, which for a large one is most of the work.
+func (r *RemoteSession) CallJSON(ctx context.Context, call tools.Call) (json.RawMessage, error) {
+	body, err := r.call(ctx, call)
+	if err != nil || bytes.HasPrefix(body, []byte(`{"content":[{"type":"`)) && bytes.HasSuffix(body, []byte("}")) {
+		return body, err
+	}
+	result, err := decodeResult(body)
+	if err != nil {
+		return nil, err
+	}
+	return encode(result)
+}
+
+func decodeResult(body []byte) (result tools.Result, err error) {
+	if err = decodeReply(body, &result); err == nil && len(result.Content) == 0 {
+		result.Content = []tools.Block{tools.TextBlock("")}
+	}
+	return result, err
+}
+
+func (r *RemoteSession) call(ctx context.Context, call tools.Call) (body []byte, err error) {
 	if err := tools.CheckID("call ID", call.ID); err != nil {
-		return result, Errorf(Invalid, "%v", err)
+		return nil, Errorf(Invalid, "%v", err)
 	}
 	s, key := r.server, r.id+"/"+call.ID
-	err := r.persist(ctx, func(p *peer) error {
+	err = r.persist(ctx, func(p *peer) error {
 		s.mu.Lock()
 		bootID, sent := s.unheard.get(key)
 		if !sent {
@@ -47,7 +76,10 @@ func (r *RemoteSession) Call(ctx context.Context, call tools.Call) (tools.Result
 		// A host that has restarted may have lost its record of a call that it ran.
 		recall := sent && bootID != p.bootID
 		request := frame{Type: typeCall, Session: r.id, Call: call.ID, Thread: call.Thread, Name: call.Name, Recall: recall, body: call.Input}
-		err := p.request(ctx, request, &result)
+		err := p.exchange(ctx, request, func(x *exchange) (err error) {
+			body, err = x.reply()
+			return err
+		})
 		class := TypeOf(err)
 		neverRan := class == Draining && !recall || !sent && (class == Invalid || class == NotFound || class == TooLarge)
 		if err == nil || neverRan {
@@ -57,10 +89,7 @@ func (r *RemoteSession) Call(ctx context.Context, call tools.Call) (tools.Result
 		}
 		return err
 	})
-	if err == nil && len(result.Content) == 0 {
-		result.Content = []tools.Block{tools.TextBlock("")}
-	}
-	return result, err
+	return body, err
 }
 
 // Cancel stops a call, which gets an error result. It reports whether the call was running or held.
@@ -130,7 +159,8 @@ func (r *RemoteSession) Unpack(ctx context.Context, archive io.Reader, dir strin
 		if err := x.conn.send(frame{Type: typeData, ID: x.id}); err != nil {
 			return err
 		}
-		return x.reply(nil)
+		_, err = x.reply()
+		return err
 	})
 }
 
@@ -177,7 +207,13 @@ func (r *RemoteSession) persist(ctx context.Context, attempt func(*peer) error) 
 
 // request sends a request and decodes its reply's body, unless reply is nil.
 func (p *peer) request(ctx context.Context, request frame, reply any) error {
-	return p.exchange(ctx, request, func(x *exchange) error { return x.reply(reply) })
+	return p.exchange(ctx, request, func(x *exchange) error {
+		body, err := x.reply()
+		if err != nil || reply == nil {
+			return err
+		}
+		return decodeReply(body, reply)
+	})
 }
 
 // exchange sends a request and runs the rest of it. If that fails before the reply, the worker is told to let go.
@@ -197,18 +233,18 @@ func (p *peer) exchange(ctx context.Context, request frame, rest func(*exchange)
 	return err
 }
 
-// reply waits for the reply and decodes its body, unless into is nil.
-func (x *exchange) reply(into any) error {
+// reply waits for the reply and returns its body.
+func (x *exchange) reply() ([]byte, error) {
 	f, err := x.next(nil)
-	switch {
-	case err != nil:
-		return err
-	case f.Error != nil:
-		return f.Error
-	case into != nil:
-		if err := f.decode(into); err != nil {
-			return Errorf(Internal, "the worker's answer was refused: %v", err)
-		}
+	if f.Error != nil {
+		return nil, f.Error
+	}
+	return f.body, err
+}
+
+func decodeReply(body []byte, into any) error {
+	if err := json.Unmarshal(body, into); err != nil {
+		return Errorf(Internal, "the worker's answer was refused: %v", err)
 	}
 	return nil
 }

@@ -140,8 +140,12 @@ func TestTheServerOutlivesBadFrames(t *testing.T) {
 	}
 	f.session, _ = f.Session(fmt.Sprintf("s_%s_%026d", f.worker.ID(), 1))
 	for i, body := range []string{"[", strings.Repeat(" ", tools.MaxMessageBytes+1<<20), `{"content":[]}`} {
-		outcome := f.start("c", "echo", "{}")
-		for !strings.Contains(w.next(), `"type":"call"`) { // after a bad answer come an abort and a complaint
+		outcome := make(chan string)
+		go func() {
+			result, err := f.session.CallJSON(t.Context(), tools.Call{ID: "c", Name: "echo"})
+			outcome <- fmt.Sprint(string(result), err)
+		}()
+		for !strings.Contains(w.next(), `"type":"call"`) { // an oversized answer gets an abort and a complaint
 			continue
 		}
 		w.send("{\"type\":\"reply\",\"id\":%d}\n%s", i+1, body)

@@ -5,7 +5,9 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/json"
+	"io"
 	"net/http"
+	"strconv"
 	"strings"
 
 	"github.com/envworker/envworker/link"
@@ -18,10 +20,6 @@ const idempotencyHeader = "Idempotency-Key"
 type (
 	identified struct {
 		ID string `json:"id"`
-	}
-	callResult struct {
-		ID string `json:"id"`
-		tools.Result
 	}
 	cancelled struct {
 		Cancelled bool `json:"cancelled"`
@@ -162,8 +160,18 @@ func call(w http.ResponseWriter, r *http.Request, session *link.RemoteSession) e
 		// A caller that gave no ID needs this one to ask again.
 		w.Header().Set("Envworker-Call-Id", request.ID)
 	}
-	result, err := session.Call(r.Context(), request)
-	return answer(w, callResult{request.ID, result}, err)
+	result, err := session.CallJSON(r.Context(), request)
+	if err != nil {
+		return err
+	}
+	// The result goes on as the worker wrote it, with the ID put in front. A valid ID needs no escapes.
+	start, rest := `{"id":"`+request.ID+`",`, result[1:]
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Content-Length", strconv.Itoa(len(start)+len(rest)+1))
+	_, _ = io.WriteString(w, start) // the client may have gone
+	_, _ = w.Write(rest)
+	_, _ = io.WriteString(w, "\n")
+	return nil
 }
 
 func cancelCall(w http.ResponseWriter, r *http.Request, session *link.RemoteSession) error {

@@ -63,9 +63,9 @@ func (s *Session) Call(ctx context.Context, call tools.Call) (tools.Result, erro
 	if call.ID == "" {
 		call.ID = NewCallID()
 	}
-	var reply callResult
-	err := s.do(ctx, http.MethodPost, "/calls", call, &reply)
-	return reply.Result, err
+	var result tools.Result
+	err := s.do(ctx, http.MethodPost, "/calls", call, &result)
+	return result, err
 }
 
 // NewCallID returns an ID that no other call has.

@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -91,13 +92,11 @@ func (f *fixture) askWith(header http.Header, request, body string) string {
 		return err.Error()
 	}
 	defer response.Body.Close()
-	var answer strings.Builder
-	answer.Grow(int(max(response.ContentLength, 0)) + len("200 "))
-	fmt.Fprint(&answer, response.StatusCode, " ")
-	if _, err := io.Copy(&answer, response.Body); err != nil {
+	data, err := io.ReadAll(response.Body)
+	if err != nil {
 		return err.Error()
 	}
-	return answer.String()
+	return strconv.Itoa(response.StatusCode) + " " + string(data)
 }
 
 // start makes a call that stays open, and returns once the worker has it. Its outcome is its text or its error.
