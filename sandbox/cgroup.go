@@ -76,7 +76,11 @@ func (c cgroup) prepare() error {
 	}
 	err := os.MkdirAll(filepath.Dir(c.file("memory.stat", "memory.stat")), 0o755)
 	if err == nil && unified() {
-		err = c.parent().handDown("+" + strings.Join(needed, " +"))
+		// systemd withdraws a controller that no unit needs, unless a group below has handed it down too.
+		enable := "+" + strings.Join(needed, " +")
+		if err = c.parent().handDown(enable); err == nil {
+			err = c.handDown(enable)
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("prepare the cgroup for sandboxes: %w (in a container, run it with --privileged)", err)
@@ -108,9 +112,16 @@ func (c cgroup) limitMemory(bytes int64) error {
 
 func (c cgroup) memoryLimit() int64 { return number(c.file("memory.limit_in_bytes", "memory.max"), "") }
 
-// hostMemory is the least of the machine's memory and the limit above this group.
+// hostMemory is the least of the machine's memory and the limits above this group, such as a container's or a pod's.
 func (c cgroup) hostMemory() int64 {
-	return min(number("/proc/meminfo", "MemTotal:")<<10, c.parent().memoryLimit())
+	least := number("/proc/meminfo", "MemTotal:") << 10
+	for c != "/" {
+		c = c.parent()
+		if limit := c.memoryLimit(); limit > 0 { // the top of v2 has none
+			least = min(least, limit)
+		}
+	}
+	return least
 }
 
 func (c cgroup) accountsSwap() bool {
