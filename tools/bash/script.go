@@ -49,14 +49,24 @@ func evaluate(command string, tracing bool) string {
 	return line + ` <&243 >&241 2>&241&&\builtin :` + "\n"
 }
 
-// askReport makes the shell write this, where | is a NUL: |KEY STATUS OPTIONS|DIRECTORY\nEXPORTS|
+// askReport makes the shell write this, where | is a NUL: |KEY,STATUS,x,|DIRECTORY\nEXPORTS|
 //
+// The x is there if set -x is on. The line has no quotes: see resetParser.
 // It is on a line of its own, since some errors make bash drop the rest of a line. It uses every descriptor, so that a
 // shell which has lost one gives no report. The shell reads the blank line at the end only when all the rest is done.
 func askReport(key string) string {
-	return `\builtin printf '\0%s\0' "` + key + ` $? $-" <&243 2>&241 >&242;\builtin pwd>&242;\builtin declare -px>&242;` +
-		`\builtin printf '\0'>&242` + "\n\n"
+	return `\builtin printf \\0%s\\0 ` + key + `,$?,${-//[^x]}, <&243 2>&241 >&242;` +
+		`\builtin pwd>&242;\builtin declare -px>&242;\builtin printf \\0 >&242` + "\n\n"
 }
+
+// resetParser must follow a syntax error, before the shell reads a quote. After an unclosed $( in eval, some releases of
+// bash 5.2 would write that quote outside a buffer and crash later. A plain syntax error puts them right.
+// It would end the shell under set -e, and in POSIX mode unless it is run through command.
+const resetParser = `__reset(){ \builtin unset -f __reset;\builtin test $BASH_VERSINFO${BASH_VERSINFO[1]} = 52&&` +
+	`\builtin local -&&\builtin set +e&&\builtin command eval \);};__reset&&\builtin :` + "\n"
+
+// syntaxErrorStatus is what eval returns for a syntax error.
+const syntaxErrorStatus = 2
 
 // setStatus gives $? the value that the last command left there.
 func setStatus(status int) string {
@@ -112,10 +122,9 @@ func (p *reportParser) feed(data []byte) (done report, whole bool) {
 		if p.head != nil {
 			return p.head.withBody(field, overflow), true
 		}
-		if rest, ok := strings.CutPrefix(field, p.key+" "); ok {
-			digits, options, _ := strings.Cut(rest, " ")
-			if status, err := strconv.ParseUint(digits, 10, 8); err == nil {
-				p.head = &report{status: int(status), tracing: strings.Contains(options, "x")}
+		if parts := strings.SplitN(field, ",", 4); len(parts) == 4 && parts[0] == p.key {
+			if status, err := strconv.ParseUint(parts[1], 10, 8); err == nil {
+				p.head = &report{status: int(status), tracing: parts[2] == "x"}
 			}
 		}
 	}

@@ -107,7 +107,7 @@ func (sh *shell) converse(ctx context.Context, script string, timeout time.Durat
 		switch {
 		case e.catchUp():
 			return e.report, nil
-		case ended && unread == e.sent:
+		case ended && e.sent-unread < len(script): // it runs no line that it has not read to the end
 			return report{}, errUnread
 		case ended:
 			return report{}, errExited

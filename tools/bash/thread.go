@@ -101,9 +101,12 @@ func (t *thread) preamble() string {
 		return ""
 	}
 	var script string
+	if t.last.status == syntaxErrorStatus {
+		script = resetParser
+	}
 	// A directory that was removed and made again is another directory, and the shell is still in the old one.
 	if t.shell.dirIsGone() && t.canEnter(t.last.dir) {
-		script = changeDir(t.last.dir)
+		script += changeDir(t.last.dir)
 	}
 	return script + setStatus(t.last.status)
 }
