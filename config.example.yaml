@@ -95,6 +95,17 @@ registries:               # example; by host and port. Docker's credential file 
       cert_file: /etc/envworker/client.pem
       key_file: /etc/envworker/client-key.pem
 
+workspace_store:          # example; lets a Managed Agents session's files follow it between workers
+  endpoint: https://s3.us-east-1.amazonaws.com
+  bucket: agent-workspaces
+  prefix: prod
+  region: us-east-1       # the default is to ask the server
+  access_key: {env: AWS_ACCESS_KEY_ID}
+  secret_key: {env: AWS_SECRET_ACCESS_KEY}
+  iam_role: false         # true uses the role of the pod, task or instance in place of keys
+  plain_http: false       # loopback endpoints may use it without this
+  tls: {ca_file: /etc/envworker/corp-ca.pem}
+
 # --- Tools outside the sandbox
 
 mcp_servers: {}

@@ -44,6 +44,8 @@ type Config struct {
 
 	WebSearch WebSearch `yaml:"web_search"`
 
+	WorkspaceStore WorkspaceStore `yaml:"workspace_store"`
+
 	secrets []Secret
 }
 
