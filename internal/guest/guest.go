@@ -55,6 +55,9 @@ func Run(config Config) error {
 		tidy:      time.AfterFunc(quietAfter, releaseMemory),
 		calls:     map[string]*call{},
 	}
+	if err := serveNetwork(func() (*net.UnixConn, error) { return g.dial(guestwire.Hello{Kind: guestwire.Network}) }); err != nil {
+		return err
+	}
 	go g.shells.Warm() //nolint:errcheck // the first call tries again, and reports
 	go g.attend()
 	return g.shells.Run(context.Background())
