@@ -14,7 +14,7 @@ var systemBundles = []string{
 // bundleVariables point the usual clients at a file of authorities. The first serves OpenSSL, Go and most others.
 var bundleVariables = []string{
 	"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
-	"AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "CONDA_SSL_VERIFY", "DENO_CERT", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+	"NPM_CONFIG_CAFILE", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "CONDA_SSL_VERIFY", "DENO_CERT", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 }
 
 // Bundle returns, as PEM, the authorities that the gate's sandboxes must trust: its own, the one that signs for hosts
