@@ -12,13 +12,13 @@ import (
 	"os"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
 	"github.com/envworker/envworker/internal/config"
 	"github.com/envworker/envworker/internal/hub"
+	"github.com/envworker/envworker/internal/printable"
 	"github.com/envworker/envworker/link"
 	"github.com/envworker/envworker/tools"
 )
@@ -182,12 +182,7 @@ func describe(result tools.Result) string {
 // printOutput writes what a sandbox printed. A terminal is not sent control characters, which it would obey.
 func printOutput(text string) error {
 	if term.IsTerminal(int(os.Stdout.Fd())) {
-		text = strings.Map(func(r rune) rune {
-			if unicode.IsControl(r) && r != '\n' && r != '\t' {
-				return unicode.ReplacementChar
-			}
-			return r
-		}, strings.ReplaceAll(text, "\r\n", "\n"))
+		text = printable.Text(text)
 	}
 	_, err := io.WriteString(os.Stdout, text)
 	return err

@@ -34,8 +34,7 @@ func Unpack(ctx context.Context, r io.Reader, dir string) error {
 	defer root.Close()
 	u := unpacker{root: root, buf: make([]byte, bufferBytes), superuser: os.Geteuid() == 0}
 	defer u.leave()
-	// By itself, tar takes a stream that stops between two entries for a whole one.
-	entries := tar.NewReader(untilEnd{ctx, bufio.NewReaderSize(r, bufferBytes), errCutShort})
+	entries := NewReader(ctx, r)
 	for {
 		h, err := entries.Next()
 		if errors.Is(err, io.EOF) {
@@ -48,6 +47,11 @@ func Unpack(ctx context.Context, r io.Reader, dir string) error {
 			return named("unpack", h.Name, err)
 		}
 	}
+}
+
+// NewReader reads a tar stream, and fails if it stops between two entries, which tar by itself takes for its end.
+func NewReader(ctx context.Context, r io.Reader) *tar.Reader {
+	return tar.NewReader(untilEnd{ctx, bufio.NewReaderSize(r, bufferBytes), errCutShort})
 }
 
 type unpacker struct {

@@ -8,6 +8,8 @@ import (
 	"encoding/json"
 	"time"
 	"unicode/utf8"
+
+	"github.com/envworker/envworker/internal/printable"
 )
 
 // Version is the "v" of every line. New fields and types do not change it.
@@ -92,7 +94,7 @@ func encode(event Event, now time.Time) ([]byte, error) {
 	encoder := json.NewEncoder(line)
 	encoder.SetEscapeHTML(false) // so that grep finds && and > in commands
 	err := encoder.Encode(&entry)
-	return line.Bytes(), err
+	return printable.JSON(line.Bytes()), err
 }
 
 // start returns at most limit bytes of text, and does not split a character.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/envworker/envworker/internal/archive"
 	"github.com/envworker/envworker/internal/guestwire"
+	"github.com/envworker/envworker/internal/transfer"
 	"github.com/envworker/envworker/tools"
 )
 
@@ -40,6 +41,14 @@ func (g *guest) do(ctx context.Context, job guestwire.Job, stream *guestwire.Str
 		}
 		_, err := io.Copy(io.Discard, stream) // an archive may end in padding, or its source in an error
 		return err
+	case guestwire.StatJob:
+		info, err := transfer.Local{}.Stat(ctx, job.Path)
+		if err != nil {
+			return err
+		}
+		return guestwire.WriteFrame(stream, info, nil)
+	case guestwire.TerminalJob:
+		return g.terminal(ctx, job.Terminal, stream)
 	case guestwire.RemoveJob:
 		return os.RemoveAll(job.Path)
 	case guestwire.SurveyJob:

@@ -17,6 +17,8 @@ type Job struct {
 	Name  string   `json:"name"`
 	Path  string   `json:"path,omitempty"`
 	Names []string `json:"names,omitempty"`
+
+	Terminal *Terminal `json:"terminal,omitempty"`
 }
 
 // The names of jobs.
@@ -57,17 +59,8 @@ func (c *Client) Spill(ctx context.Context, callID, text string) (string, error)
 	return string(preview), err
 }
 
-// exchange sends a job its input, if it has any, and then copies its output.
 func (c *Client) exchange(ctx context.Context, job Job, input io.Reader, output io.Writer) error {
-	return c.Do(ctx, job, func(s *Stream) error {
-		if input != nil {
-			if err := s.send(input); err != nil {
-				return err
-			}
-		}
-		_, err := io.Copy(output, s)
-		return err
-	})
+	return c.Do(ctx, job, func(s *Stream) error { return s.Exchange(input, output) })
 }
 
 // Do starts a job in the guest and calls talk with its Stream, which is closed when talk returns or ctx ends.

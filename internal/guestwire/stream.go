@@ -6,8 +6,9 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"strconv"
 	"sync"
+
+	"github.com/envworker/envworker/internal/printable"
 )
 
 const streamBufferBytes = 64 << 10
@@ -48,9 +49,7 @@ func (s *Stream) Read(p []byte) (int, error) {
 		case err != nil:
 			s.readErr = midway(err)
 		case header.Error != "":
-			// It may reach a terminal, so it must hold no control characters.
-			quoted := strconv.Quote(fmt.Sprintf("%.1000s", header.Error))
-			s.readErr = PeerError(quoted[1 : len(quoted)-1])
+			s.readErr = PeerError(printable.Line(fmt.Sprintf("%.1000s", header.Error))) // it may reach a terminal
 		case header.End:
 			s.readErr = io.EOF
 		}
@@ -90,6 +89,17 @@ func (s *Stream) End(cause error) error {
 
 // Close interrupts both ways.
 func (s *Stream) Close() error { return s.conn.Close() }
+
+// Exchange sends input, if there is any, and then copies what the peer sends to output.
+func (s *Stream) Exchange(input io.Reader, output io.Writer) error {
+	if input != nil {
+		if err := s.send(input); err != nil {
+			return err
+		}
+	}
+	_, err := io.Copy(output, s)
+	return err
+}
 
 // send writes all of r and ends the stream. If the peer stops reading that is no error here: it says why in its end.
 func (s *Stream) send(r io.Reader) error {

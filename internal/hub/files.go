@@ -12,9 +12,9 @@ import (
 	"path"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
+	"github.com/envworker/envworker/internal/transfer"
 	"github.com/envworker/envworker/link"
 	"github.com/envworker/envworker/tools"
 )
@@ -30,14 +30,7 @@ func sandboxPath(r *http.Request) (string, error) {
 	if query.Del("path"); err != nil || len(query) > 0 || strings.Contains(name, "\x00") {
 		return "", link.Errorf(link.Invalid, "the query must be ?path=PATH, with PATH percent-encoded")
 	}
-	return resolve(tools.Workspace, name), nil
-}
-
-func resolve(dir, name string) string {
-	if path.IsAbs(name) {
-		return path.Clean(name)
-	}
-	return path.Join(dir, name)
+	return transfer.Resolve(tools.Workspace, name), nil
 }
 
 func getArchive(w http.ResponseWriter, r *http.Request, session *link.RemoteSession) error {
@@ -68,7 +61,7 @@ func getFile(w http.ResponseWriter, r *http.Request, session *link.RemoteSession
 			case err != nil && !errors.Is(err, io.EOF):
 				return err
 			case err == nil && entry.Typeflag == tar.TypeSymlink:
-				target = resolve(path.Dir(name), entry.Linkname)
+				target = transfer.Resolve(path.Dir(name), entry.Linkname)
 			case err == nil && entry.Typeflag == tar.TypeReg && name != "/":
 				w.Header().Set("Content-Length", strconv.FormatInt(entry.Size, 10))
 				stream(w, "application/octet-stream", entries)
@@ -86,14 +79,7 @@ func getFile(w http.ResponseWriter, r *http.Request, session *link.RemoteSession
 
 // download gives use an archive of name in dir, and stops the copy when use returns.
 func download(ctx context.Context, session *link.RemoteSession, dir, name string, use func(*bufio.Reader) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	reader, writer := io.Pipe()
-	var packing sync.WaitGroup
-	packing.Go(func() { writer.CloseWithError(session.Pack(ctx, writer, dir, name)) })
-	defer packing.Wait()
-	defer cancel()
-	defer reader.Close()
-	return use(bufio.NewReader(reader))
+	return transfer.Pipe(ctx, func(ctx context.Context, w io.Writer) error { return session.Pack(ctx, w, dir, name) }, use)
 }
 
 // stream sends a body. If that fails part of the way, it breaks the response, so that no client takes it for whole.
