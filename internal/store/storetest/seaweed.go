@@ -31,7 +31,7 @@ func NewServer(t testing.TB) http.Handler {
 		t.Fatal(err)
 	}
 	weed := exec.Command("weed", "-logtostderr", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false",
-		"-master.raftHashicorp", "-master.volumeSizeLimitMB=1024", "-volume.max=32", "-filer.localSocket=filer.sock",
+		"-master.raftHashicorp", "-filer.localSocket=filer.sock",
 		"-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock")
 	var s3 string
 	var held []net.Listener
@@ -48,7 +48,9 @@ func NewServer(t testing.TB) http.Handler {
 	}
 	var output strings.Builder
 	weed.Dir, weed.Stdout, weed.Stderr = dir, &output, &output
-	weed.Env, weed.SysProcAttr = []string{"HOME=" + dir, "TMPDIR=" + dir}, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	// Just after its start, making a second volume would hold up writes for a quarter of a minute.
+	weed.Env = []string{"HOME=" + dir, "TMPDIR=" + dir, "WEED_MASTER_VOLUME_GROWTH_COPY_1=1"}
+	weed.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	if err := weed.Start(); err != nil {
 		t.Fatalf("%v: install SeaweedFS (conda-forge has it)", err)
 	}
