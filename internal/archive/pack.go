@@ -25,10 +25,15 @@ const bufferBytes = 128 << 10
 // The trees may change meanwhile: a file that has gone is left out, and one that grows is packed as it was when it
 // was opened. A large file that shrinks while it is being read is an error.
 func Pack(ctx context.Context, w io.Writer, root string, names ...string) error {
+	return Trees{Root: root, Names: names}.Pack(ctx, w)
+}
+
+// Pack is like the function Pack, without the entries that t leaves.
+func (t Trees) Pack(ctx context.Context, w io.Writer) error {
 	out := bufio.NewWriterSize(w, bufferBytes)
-	p := packer{tar: tar.NewWriter(out), buf: make([]byte, bufferBytes), links: map[inode]string{}}
-	for _, name := range names {
-		if err := p.addTop(ctx, root, path.Clean(name)); err != nil {
+	p := packer{Trees: t, tar: tar.NewWriter(out), buf: make([]byte, bufferBytes), links: map[inode]string{}}
+	for _, name := range t.Names {
+		if err := p.addTop(ctx, t.Root, path.Clean(name)); err != nil {
 			return err
 		}
 	}
@@ -41,6 +46,7 @@ func Pack(ctx context.Context, w io.Writer, root string, names ...string) error 
 type inode struct{ device, number uint64 }
 
 type packer struct {
+	Trees
 	tar   *tar.Writer
 	buf   []byte
 	links map[inode]string // the first name of each file that has several
@@ -68,7 +74,7 @@ func (p *packer) add(ctx context.Context, parent *os.Root, name string) error {
 	}
 	info, err := parent.Lstat(path.Base(name))
 	switch {
-	case err != nil:
+	case err != nil, p.leaves(name, info):
 	case info.IsDir():
 		return p.addDir(ctx, parent, name, info)
 	case info.Mode().IsRegular():

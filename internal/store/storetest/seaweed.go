@@ -41,16 +41,18 @@ func NewServer(t testing.TB) http.Handler {
 			t.Fatal(err)
 		}
 		held, s3 = append(held, free), free.Addr().String()
-		weed.Args = append(weed.Args, fmt.Sprintf("-%s=%d", flag, free.Addr().(*net.TCPAddr).Port))
+		port := free.Addr().(*net.TCPAddr).Port
+		weed.Args = append(weed.Args, fmt.Sprintf("-%s=%d", flag, port))
+		if part, isRPC := strings.CutSuffix(flag, ".port.grpc"); isRPC { // no flag moves these sockets
+			t.Cleanup(func() { _ = os.Remove(fmt.Sprintf("/tmp/seaweedfs-%s-grpc-%d.sock", part, port)) })
+		}
 	}
 	for _, free := range held {
 		free.Close()
 	}
 	var output strings.Builder
 	weed.Dir, weed.Stdout, weed.Stderr = dir, &output, &output
-	// Just after its start, making a second volume would hold up writes for a quarter of a minute.
-	weed.Env = []string{"HOME=" + dir, "TMPDIR=" + dir, "WEED_MASTER_VOLUME_GROWTH_COPY_1=1"}
-	weed.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	weed.Env, weed.SysProcAttr = []string{"HOME=" + dir, "TMPDIR=" + dir}, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	if err := weed.Start(); err != nil {
 		t.Fatalf("%v: install SeaweedFS (conda-forge has it)", err)
 	}
@@ -63,11 +65,14 @@ func NewServer(t testing.TB) http.Handler {
 	server := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s3})
 	server.ErrorLog = log.New(io.Discard, "", 0)
 	client := NewDoor(t, server).Client
-	for start := time.Now(); ; time.Sleep(200 * time.Millisecond) {
+	// It takes one write early, and then holds up the next for a quarter of a minute while it makes volumes.
+	for start, written := time.Now(), 0; ; time.Sleep(200 * time.Millisecond) {
 		_ = client.MakeBucket(t.Context(), Bucket, minio.MakeBucketOptions{}) // the write shows whether it is there
 		_, err := client.PutObject(t.Context(), Bucket, "ready", strings.NewReader("ready"), 5, minio.PutObjectOptions{})
 		if err == nil {
-			return server
+			if written++; written == 4 {
+				return server
+			}
 		}
 		if time.Since(start) > 2*time.Minute {
 			t.Fatalf("SeaweedFS did not start: %v", err)
