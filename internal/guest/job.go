@@ -49,6 +49,10 @@ func (g *guest) do(ctx context.Context, job guestwire.Job, stream *guestwire.Str
 		return guestwire.WriteFrame(stream, info, nil)
 	case guestwire.TerminalJob:
 		return g.terminal(ctx, job.Terminal, stream)
+	case guestwire.SnapshotJob:
+		return snapshot(ctx, stream)
+	case guestwire.RestoreJob:
+		return restore(ctx, stream)
 	case guestwire.RemoveJob:
 		return os.RemoveAll(job.Path)
 	case guestwire.SurveyJob:

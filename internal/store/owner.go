@@ -87,13 +87,11 @@ func (s *Store) Save(ctx context.Context, session, copyID string, calls []string
 		}
 	}
 	_, err := s.update(ctx, session, func(r *record) error {
-		if r.Phase != deleting {
-			r.Phase = parked
+		err := r.ownedBy(copyID)
+		if r.Phase, r.Calls = parked, calls; pack != nil {
+			r.Archive, r.Abandoned = saved, false
 		}
-		if pack != nil {
-			r.Archive, r.Calls, r.Abandoned = saved, calls, false
-		}
-		return r.ownedBy(copyID)
+		return err
 	})
 	// After other errors the upload stays, since the record may name it all the same. The next save removes it.
 	if pack != nil && (err == nil || errors.Is(err, ErrGone)) {
@@ -111,10 +109,9 @@ func (s *Store) Save(ctx context.Context, session, copyID string, calls []string
 // uploadNext renews the record meanwhile, which keeps another worker waiting.
 func (s *Store) uploadNext(ctx context.Context, session, copyID string, pack Pack) (Archive, error) {
 	renew := func(r *record) error {
-		if r.Phase == parked {
-			r.Phase = open
-		}
-		return r.ownedBy(copyID)
+		err := r.ownedBy(copyID)
+		r.Phase = open
+		return err
 	}
 	r, err := s.update(ctx, session, renew)
 	if err != nil {

@@ -109,11 +109,11 @@ var scenarios = map[string]func(t *testing.T, a, b peer){
 	"hand-over": func(t *testing.T, a, b peer) {
 		first, err := a.Take(t.Context(), session, "", "data")
 		must(t, err)
-		must(t, a.Save(t.Context(), session, first.Copy, []string{"call"}, packing("one")))
+		must(t, a.Save(t.Context(), session, first.Copy, nil, packing("one")))
 		if again := a.take(first.Copy); first.Moved || again.Moved || again.Copy != first.Copy {
 			t.Fatalf("with one worker, got %+v and %+v", first, again)
 		}
-		must(t, a.Save(t.Context(), session, first.Copy, nil, nil))
+		must(t, a.Save(t.Context(), session, first.Copy, []string{"call"}, nil))
 		b.silence = time.Hour // there is no wait for a parked session
 		second := b.take("")
 		b.wantMove(second, "one", false)
