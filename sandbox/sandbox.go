@@ -182,6 +182,9 @@ func (s *Sandbox) MemoryUsed() int64 { return s.cgroup.memory() }
 // OOMKills counts the processes that were killed for memory.
 func (s *Sandbox) OOMKills() int64 { return s.cgroup.oomKills() }
 
+// Processes counts its processes.
+func (s *Sandbox) Processes() int { return len(s.cgroup.processes()) }
+
 // Tasks counts its processes and threads.
 func (s *Sandbox) Tasks() int { return int(s.cgroup.tasks()) }
 

@@ -1,8 +1,16 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/envworker/envworker/sandbox"
+)
 
 // hostCommands are the commands that need sandboxes on this host.
-func hostCommands(_ *globals) []*cobra.Command {
-	return []*cobra.Command{}
+func hostCommands(g *globals) []*cobra.Command {
+	sandbox.RunDaemonIfAsked()
+	return []*cobra.Command{
+		runCommand(g),
+		purgeCommand(g),
+	}
 }

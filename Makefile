@@ -1,0 +1,46 @@
+PREFIX ?= /usr/local
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+LDFLAGS := -s -w -X github.com/envworker/envworker/internal/version.Version=$(VERSION)
+LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+export CGO_ENABLED := 0
+
+# Sandboxes need root. Building does not, so only those steps use sudo.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH):/usr/sbin:/sbin")
+# e2e runs a Go test as root, on the binaries in bin/.
+e2e = ENVWORKER_BIN="$(CURDIR)/bin" go test -count=1 $(if $(SUDO),-exec '$(SUDO)')
+
+.PHONY: build install run test lint linux
+
+build:
+	go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+
+install: build
+	$(if $(DESTDIR),,$(SUDO)) install -D -m 755 -t "$(DESTDIR)$(PREFIX)/bin" bin/envworker bin/envworker-guest bin/envworker-shim
+
+run: linux build
+	@$(SUDO) scripts/packages.sh run
+	$(SUDO) bin/envworker dev
+
+test: linux build .cache/debian.tar e2e/npm/node_modules
+	$(e2e) -timeout 12m ./...
+
+lint:
+	go vet -tags deploy,soak,vm ./...
+	GOOS=darwin go vet ./cmd/envworker
+	go run $(LINT) run --build-tags deploy,soak,vm
+
+linux:
+	@test "$$(uname)" = Linux || { echo "Sandboxes need Linux. Here, run: docker compose -f deploy/compose.yaml up"; exit 1; }
+	@test -z '$(SUDO)' || command -v sudo >/dev/null || { echo "Sandboxes need root: run this as root, or install sudo."; exit 1; }
+
+.PHONY: test-packages
+test-packages: linux
+	@$(SUDO) scripts/packages.sh test
+
+.cache/debian.tar: | test-packages
+	mkdir -p .cache
+	$(SUDO) scripts/debian-root.sh $@
+
+e2e/npm/node_modules: e2e/npm/package.json | test-packages
+	npm install --prefix e2e/npm --no-audit --no-fund --ignore-scripts
+	touch $@

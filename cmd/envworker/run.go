@@ -1,0 +1,44 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/envworker/envworker/internal/config"
+)
+
+func runCommand(g *globals) *cobra.Command {
+	command := &cobra.Command{
+		Use:   "run",
+		Short: "Run the worker, for Managed Agents, a link, or both",
+		Long: "Run the worker, for Managed Agents, a link, or both, by what is configured.\n\n" +
+			"SIGTERM drains it and leaves the sandboxes for the next start. A second signal stops it at once.\n" +
+			"SIGHUP reloads the config, with its keys and certificates.",
+		Args: cobra.NoArgs,
+	}
+	command.RunE = func(command *cobra.Command, _ []string) error {
+		cfg, err := g.load()
+		if err != nil {
+			return err
+		}
+		ctx, impatient := signals(command.Context())
+		// This is as safe as a crash, which the next start recovers from.
+		context.AfterFunc(impatient, func() { os.Exit(int(interrupted)) })
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGPIPE) // neither may end the process
+
+		s, err := openService(ctx, g, cfg)
+		if err != nil {
+			return err
+		}
+		defer s.close()
+		g.reloadOnHangup(ctx, func(cfg *config.Config) error { return s.reload(ctx, cfg) })
+		return s.run(ctx)
+	}
+	return command
+}

@@ -1,0 +1,106 @@
+package worker
+
+import (
+	"context"
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/envworker/envworker/sandbox"
+)
+
+// layout names what the worker keeps in the state directory, beside the sandbox package's own.
+type layout string
+
+func (l layout) sessions() string          { return filepath.Join(string(l), "sessions") }
+func (l layout) warm() string              { return filepath.Join(string(l), "warm") }
+func (l layout) driver(name string) string { return filepath.Join(string(l), "drivers", name) }
+func (l layout) key() string               { return filepath.Join(string(l), "key.pem") }
+func (l layout) authority() string         { return filepath.Join(string(l), "authority.pem") }
+
+// A session's directory holds these.
+const (
+	recordFile  = "session.json"
+	journalFile = "journal.jsonl"
+	diskFile    = "disk.img"
+)
+
+func (l layout) make() error {
+	return errors.Join(os.MkdirAll(l.sessions(), 0o700), os.MkdirAll(l.warm(), 0o700))
+}
+
+// loadKey makes the key first if there is none.
+func (l layout) loadKey() (ed25519.PrivateKey, error) {
+	data, err := os.ReadFile(l.key())
+	if errors.Is(err, fs.ErrNotExist) {
+		_, key, _ := ed25519.GenerateKey(rand.Reader) // neither of these can fail
+		der, _ := x509.MarshalPKCS8PrivateKey(key)
+		if err := replaceFile(l.key(), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der})); err != nil {
+			return nil, err
+		}
+		return key, syncPaths(l.key(), string(l))
+	} else if err != nil {
+		return nil, err
+	}
+	if block, _ := pem.Decode(data); block != nil {
+		parsed, _ := x509.ParsePKCS8PrivateKey(block.Bytes)
+		if key, ok := parsed.(ed25519.PrivateKey); ok {
+			return key, nil
+		}
+	}
+	return nil, fmt.Errorf("%s is not an Ed25519 key: restore it, or remove it, after which a hub no longer finds this worker's sessions", l.key())
+}
+
+// replaceFile leaves the old content or the new, whenever the process dies.
+func replaceFile(path string, data []byte) error {
+	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(path+".new", path)
+}
+
+func syncPaths(paths ...string) error {
+	for _, path := range paths {
+		file, err := os.Open(path)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(file.Sync(), file.Close()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// removeWithDisks deletes a directory, once the kernel has let go of the disk files in it.
+func removeWithDisks(ctx context.Context, dir string) error {
+	disks, _ := fs.Glob(os.DirFS(dir), "*.img") // the pattern is well formed
+	for _, name := range disks {
+		if err := sandbox.RemoveDisk(ctx, filepath.Join(dir, name)); err != nil {
+			return err
+		}
+	}
+	return os.RemoveAll(dir)
+}
+
+// Purge removes every session, sandbox, image and key of a state directory that no worker has. It keeps the audit log.
+func Purge(ctx context.Context, config sandbox.Config) error {
+	l := layout(config.StateDir)
+	return sandbox.Purge(ctx, config, func() error {
+		errs := []error{removeWithDisks(ctx, l.warm())}
+		sessions, _ := os.ReadDir(l.sessions()) // there may be none
+		for _, session := range sessions {
+			errs = append(errs, removeWithDisks(ctx, filepath.Join(l.sessions(), session.Name())))
+		}
+		for _, path := range []string{l.sessions(), l.driver(""), l.key(), l.authority()} {
+			errs = append(errs, os.RemoveAll(path))
+		}
+		return errors.Join(errs...)
+	})
+}

@@ -1,0 +1,65 @@
+package worker
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/envworker/envworker/mcpbridge"
+	"github.com/envworker/envworker/tools"
+)
+
+// Serves reports whether a tool is one of the sandbox's, or has a name that belongs to one of the MCP servers.
+func (w *Worker) Serves(name string) bool {
+	if tools.IsSandboxed(name) {
+		return true
+	}
+	_, ours := w.bridge.ServerOf(name)
+	return ours
+}
+
+// CustomTools returns the MCP servers' tools.
+func (w *Worker) CustomTools() []tools.Definition {
+	return slices.DeleteFunc(slices.Clone(w.bridge.Tools()), func(tool tools.Definition) bool { return w.isDisabled(tool.Name) })
+}
+
+// AwaitTools returns once each MCP server has listed its tools or has failed, or when ctx ends. It needs Run.
+func (w *Worker) AwaitTools(ctx context.Context) { w.bridge.Ready(ctx) }
+
+// followTools passes on the changes in the MCP servers' lists.
+func (w *Worker) followTools(ctx context.Context) {
+	for ctx.Err() == nil {
+		changed := w.bridge.Changed()
+		w.mu.Lock()
+		w.changeLocked()
+		w.mu.Unlock()
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// mcpTools returns those that the session's profile has.
+func (s *Session) mcpTools() []tools.Definition {
+	return slices.DeleteFunc(s.w.CustomTools(), func(tool tools.Definition) bool { return !s.hasMCPTool(tool.Name) })
+}
+
+func (s *Session) hasMCPTool(name string) bool {
+	p, err := s.profile()
+	server, _ := s.w.bridge.ServerOf(name)
+	return err == nil && (p.MCPTools == nil || slices.Contains(p.MCPTools, server) || matchesAny(p.MCPTools, name))
+}
+
+func (s *Session) mcpTool(call tools.Call) (outsideTool, error) {
+	if !s.hasMCPTool(call.Name) {
+		return nil, fmt.Errorf("this session's profile does not have the tool %s", call.Name)
+	}
+	return func(ctx context.Context) tools.Result {
+		result := s.w.bridge.Call(ctx, call, mcpbridge.Caller{Session: s.id, Metadata: s.Info().Metadata})
+		for i := range result.Content {
+			result.Content[i].Text = s.w.settings.Load().masker.String(result.Content[i].Text)
+		}
+		return result
+	}, nil
+}
