@@ -60,9 +60,6 @@ func Run(config Config) error {
 	}
 	go g.shells.Warm() //nolint:errcheck // the first call tries again, and reports
 	go g.attend()
-	if err := serveNetwork(func() (*net.UnixConn, error) { return g.dial(guestwire.Hello{Kind: guestwire.Network}) }); err != nil {
-		return err
-	}
 	return g.shells.Run(context.Background())
 }
 
