@@ -19,7 +19,9 @@ const (
 )
 
 // pace is how often to look, for a time limit to be met to within a quarter.
-func pace(limit, most time.Duration) time.Duration { return min(max(limit/4, 50*time.Millisecond), most) }
+func pace(limit, most time.Duration) time.Duration {
+	return min(max(limit/4, 50*time.Millisecond), most)
+}
 
 // tend freezes and stops idle sandboxes, and watches over the guests.
 func (w *Worker) tend(ctx context.Context) {

@@ -37,7 +37,9 @@ func (s *Session) permit(_ context.Context, call tools.Call) (outsideTool, error
 	return s.mcpTool(call)
 }
 
-func (w *Worker) isDisabled(name string) bool { return matchesAny(w.settings.Load().DisabledTools, name) }
+func (w *Worker) isDisabled(name string) bool {
+	return matchesAny(w.settings.Load().DisabledTools, name)
+}
 
 func matchesAny(patterns []string, name string) bool {
 	return slices.ContainsFunc(patterns, func(pattern string) bool {
