@@ -34,7 +34,7 @@ type Session interface {
 	Cancel(callID string) bool
 	Held() []tools.Call
 	Confirm(callID string, allow bool, message string) error
-	Tools(thread string) ([]tools.Definition, error)
+	Tools(ctx context.Context, thread string) ([]tools.Definition, error)
 	UpdateTools(list json.RawMessage) error
 	AddThread(id, parent string, list json.RawMessage) error
 	Pack(ctx context.Context, w io.Writer, dir, name string) error

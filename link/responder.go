@@ -138,8 +138,8 @@ func sessionOperation(kind string) func(*exchange, Session, frame) (any, error) 
 	case typeConfirm:
 		return func(_ *exchange, s Session, f frame) (any, error) { return nil, s.Confirm(f.Call, f.Allow, f.Message) }
 	case typeTools:
-		return func(_ *exchange, s Session, f frame) (any, error) {
-			definitions, err := s.Tools(f.Thread)
+		return func(x *exchange, s Session, f frame) (any, error) {
+			definitions, err := s.Tools(x.ctx, f.Thread)
 			return list(definitions), err
 		}
 	case typeUpdateTools:

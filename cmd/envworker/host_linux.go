@@ -11,6 +11,7 @@ func hostCommands(g *globals) []*cobra.Command {
 	sandbox.RunDaemonIfAsked()
 	return []*cobra.Command{
 		runCommand(g),
+		devCommand(g),
 		purgeCommand(g),
 	}
 }

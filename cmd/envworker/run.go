@@ -37,6 +37,9 @@ func runCommand(g *globals) *cobra.Command {
 			return err
 		}
 		defer s.close()
+		if err := s.addLink(cfg.Link); err != nil {
+			return err
+		}
 		g.reloadOnHangup(ctx, func(cfg *config.Config) error { return s.reload(ctx, cfg) })
 		return s.run(ctx)
 	}

@@ -280,7 +280,7 @@ func (s session) Confirm(callID string, allow bool, message string) error {
 	return nil
 }
 
-func (s session) Tools(string) ([]tools.Definition, error) {
+func (s session) Tools(context.Context, string) ([]tools.Definition, error) {
 	names := []string{"echo", "media", "wait"}
 	if s.spec.Tools == nil {
 		return definitions(names...), nil

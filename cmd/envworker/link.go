@@ -1,0 +1,33 @@
+//go:build linux
+
+package main
+
+import (
+	"errors"
+
+	"github.com/envworker/envworker/internal/config"
+	"github.com/envworker/envworker/internal/linked"
+)
+
+// addLink adds the link's driver, if the config names a control plane.
+func (s *service) addLink(section config.Link) error {
+	if !section.IsSet() {
+		return nil
+	}
+	settings, err := section.Client()
+	if err != nil {
+		return err
+	}
+	client, err := linked.New(s.worker, settings, s.log)
+	if err != nil {
+		return err
+	}
+	s.parts = append(s.parts, part{run: client.Run, reload: func(cfg *config.Config) (func(), error) {
+		if !cfg.Link.IsSet() {
+			return nil, errors.New("removing link.url needs a restart")
+		}
+		settings, err := cfg.Link.Client()
+		return func() { _ = client.Reload(settings) }, err // Client has checked it
+	}})
+	return nil
+}
