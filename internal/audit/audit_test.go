@@ -96,6 +96,23 @@ func checkLine(t rapid.TB, text string) {
 	}
 }
 
+func TestReadable(t *testing.T) {
+	entry := Entry{Time: time.Date(2026, 1, 2, 3, 4, 5, 0, time.Local), DurationMS: 1234.567, OutputBytes: 9000, Event: Event{
+		Type: Result, Session: "s", Call: "c", Tool: "bash", Target: "a\nb", IsError: true,
+		Input: json.RawMessage(`{"command":"ls\rrm\npwd","timeout_ms":5}`), Output: "\x1b[2J\n2026-01-02 03:04:05 forged\n",
+	}}
+	const want = `2026-01-02 03:04:05 s result bash a\nb call=c FAILED took=1.2346s
+  > ls\rrm
+  > pwd
+  < \x1b[2J
+  < 2026-01-02 03:04:05 forged
+  … 9000 bytes in all
+`
+	if got := entry.Readable(true); got != want {
+		t.Errorf("got\n%s", got)
+	}
+}
+
 func TestRotationKeepsTheNewestInOrder(t *testing.T) {
 	l := open(t, Config{MaxSize: 400, MaxFiles: 3})
 	for i := range 100 {
