@@ -9,9 +9,9 @@ import (
 // hostCommands are the commands that need sandboxes on this host.
 func hostCommands(g *globals) []*cobra.Command {
 	sandbox.RunDaemonIfAsked()
-	return []*cobra.Command{
+	return append([]*cobra.Command{
 		runCommand(g),
 		devCommand(g),
 		purgeCommand(g),
-	}
+	}, operatorCommands(g)...)
 }

@@ -6,12 +6,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/envworker/envworker/internal/admin"
 	"github.com/envworker/envworker/internal/config"
 	"github.com/envworker/envworker/internal/worker"
 )
@@ -25,6 +27,9 @@ type service struct {
 	worker *worker.Worker
 	parts  []part
 	drain  atomic.Int64 // a time.Duration
+
+	started atomic.Bool // worker and parts are set, and no longer change
+	closers []func()
 }
 
 // part is a driver or a listener.
@@ -33,6 +38,9 @@ type part struct {
 	run func(ctx context.Context) error
 	// reload checks a new config, and returns what applies it. It may be nil.
 	reload func(*config.Config) (apply func(), err error)
+	// ready returns why a driver can get no work, and queueDepth how much waits for it. Both may be nil.
+	ready      func() error
+	queueDepth func(context.Context) (int, error)
 }
 
 // openService starts the worker. The caller adds the parts, and must close the service.
@@ -43,13 +51,34 @@ func openService(ctx context.Context, g *globals, cfg *config.Config) (*service,
 	}
 	s := &service{globals: g}
 	s.drain.Store(int64(cfg.Drain))
-	if s.worker, err = worker.New(ctx, settings, g.log); err != nil {
+	if err := s.open(ctx, cfg, settings); err != nil {
+		s.close()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *service) close() { s.worker.Close() }
+func (s *service) open(ctx context.Context, cfg *config.Config, settings worker.Config) (err error) {
+	if err := s.observe(ctx, cfg.Metrics); err != nil {
+		return err
+	}
+	if s.worker, err = worker.New(ctx, settings, s.log); err != nil {
+		return err
+	}
+	s.closers = append(s.closers, s.worker.Close)
+	operators, err := admin.Listen(s.worker, string(cfg.StateDir), s.log)
+	if err == nil {
+		s.closers = append(s.closers, operators.Close)
+	}
+	return err
+}
+
+func (s *service) close() {
+	for _, closer := range slices.Backward(s.closers) {
+		closer()
+	}
+	s.closers = nil
+}
 
 // run serves until ctx ends or a part fails, and then drains.
 func (s *service) run(ctx context.Context) error {
@@ -75,6 +104,7 @@ func (s *service) run(ctx context.Context) error {
 	for _, part := range s.parts {
 		launch(partsLife, &parts, part.run)
 	}
+	s.started.Store(true)
 	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady) // there may be no systemd
 	s.log.Info("ready")
 
