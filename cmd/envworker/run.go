@@ -22,6 +22,8 @@ func runCommand(g *globals) *cobra.Command {
 			"SIGHUP reloads the config, with its keys and certificates.",
 		Args: cobra.NoArgs,
 	}
+	var antFlags managedFlags
+	antFlags.add(command.Flags())
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		cfg, err := g.load()
 		if err != nil {
@@ -32,12 +34,19 @@ func runCommand(g *globals) *cobra.Command {
 		context.AfterFunc(impatient, func() { os.Exit(int(interrupted)) })
 		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGPIPE) // neither may end the process
 
+		environment, err := antFlags.resolve(ctx, cfg.Managed)
+		if err != nil {
+			return err
+		}
 		s, err := openService(ctx, g, cfg)
 		if err != nil {
 			return err
 		}
 		defer s.close()
 		if err := s.addLink(cfg.Link); err != nil {
+			return err
+		}
+		if err := s.addManaged(ctx, &antFlags, environment); err != nil {
 			return err
 		}
 		g.reloadOnHangup(ctx, func(cfg *config.Config) error { return s.reload(ctx, cfg) })

@@ -1,0 +1,194 @@
+package managed
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"time"
+
+	"github.com/anthropics/anthropic-sdk-go/v2"
+	"github.com/anthropics/anthropic-sdk-go/v2/option"
+
+	"github.com/envworker/envworker/internal/worker"
+	"github.com/envworker/envworker/tools"
+)
+
+const (
+	dispatcherName = "envworker"
+	// maxPostTimeout is where the limit for posting a result stops growing. A large one needs time on a slow line.
+	maxPostTimeout = 4 * time.Minute
+	// maxRefusals bounds the attempts at a result that is refused for a reason that may pass.
+	maxRefusals = 5
+)
+
+// dispatcher is the one tool that the SDK's runner has. See feed.
+type dispatcher struct{ item *item }
+
+func (dispatcher) Name() string        { return dispatcherName }
+func (dispatcher) Description() string { return "" }
+
+func (dispatcher) InputSchema() anthropic.BetaToolInputSchemaParam {
+	return anthropic.BetaToolInputSchemaParam{}
+}
+
+// Execute runs a call and posts its result. ctx ends when the session no longer waits for the call, or serving ends.
+func (d dispatcher) Execute(ctx context.Context, input json.RawMessage) ([]anthropic.BetaToolResultBlockParamContentUnion, error) {
+	var reference struct{ ID string }
+	if err := json.Unmarshal(input, &reference); err != nil {
+		return nil, err
+	}
+	it := d.item
+	u := it.feed.lookup(reference.ID)
+	if u == nil {
+		return nil, nil // its result has just come in
+	}
+	result, err := it.execute(ctx, u)
+	if err == nil {
+		err = it.deliver(ctx, u, result)
+	}
+	if err == nil {
+		it.refresh()
+	}
+	if errors.Is(err, worker.ErrDraining) {
+		<-ctx.Done() // it runs after the restart, and the calls behind it wait too
+	}
+	if err != nil && it.serving.Err() != nil {
+		it.owing.Store(true)
+	}
+	return nil, nil
+}
+
+// execute returns the call's result. An error means that there is none for this item to deliver.
+func (it *item) execute(ctx context.Context, u *use) (tools.Result, error) {
+	space, err := it.workspace(ctx)
+	if err == nil && !u.custom {
+		space.provide(ctx, false)
+	}
+	switch {
+	case ctx.Err() != nil:
+		return tools.Result{}, ctx.Err()
+	case errors.Is(err, worker.ErrDraining):
+		return tools.Result{}, err
+	case err != nil:
+		it.log.Error("cannot open the session", "error", err)
+		return tools.Errorf("The worker cannot set up this session, so the call did not run: %v", err), nil
+	case !it.lease.live():
+		return tools.Result{}, it.giveUp()
+	case u.interrupted.Err() != nil:
+		return tools.Errorf("The user interrupted this call."), nil
+	}
+
+	result, err := it.call(ctx, space, u)
+	switch {
+	case errors.Is(err, worker.ErrUnknownSession):
+		return tools.Errorf("An operator removed this session's sandbox and files. The call may have run in part. The next one gets a new sandbox."), nil
+	case errors.Is(err, worker.ErrDraining) || err != nil && it.life.Err() != nil:
+		return result, err
+	case err != nil:
+		return tools.Errorf("The worker cannot run this call: %v", err), nil
+	case !u.custom:
+		result = result.WithNotes(space.saveMemory(it.life)...)
+	}
+	return result, nil
+}
+
+func (it *item) call(ctx context.Context, space *workspace, u *use) (tools.Result, error) {
+	waiting, stopWaiting := context.WithCancel(ctx)
+	defer stopWaiting()
+	defer context.AfterFunc(u.interrupted, stopWaiting)()
+	run := space.session.Call
+	if space.doubts(u.ID) {
+		run = space.session.Recall
+	}
+	result, err := run(waiting, u.Call)
+	if err == nil || waiting.Err() == nil || errors.Is(err, worker.ErrDraining) {
+		return result, err
+	}
+	// The next delivery joins a call that still runs, and at a shutdown the worker has already dealt with it.
+	if cause := context.Cause(ctx); !errors.Is(cause, errSuperseded) && !errors.Is(cause, errShutdown) {
+		space.session.Cancel(u.ID)
+	}
+	if err := it.life.Err(); err != nil {
+		return result, err
+	}
+	return space.session.Recall(it.life, u.Call)
+}
+
+// giveUp ends the item because its lease has run out by our clock, as it does when the process has been paused.
+func (it *item) giveUp() error {
+	it.end(errLeaseLost)
+	return errLeaseLost
+}
+
+// deliver posts a result for as long as the session waits for it and the lease is live. A second post is ignored, so
+// trying again is safe.
+func (it *item) deliver(ctx context.Context, u *use, result tools.Result) error {
+	wanted := ctx
+	wait, timeout, refusals, replaced := newPause(requestTimeout), requestTimeout, 0, false
+	for {
+		if !it.lease.live() {
+			return it.giveUp()
+		}
+		err := it.post(u, result, timeout)
+		if err == nil {
+			it.feed.delivered(u.ID)
+			return nil
+		}
+		if it.life.Err() != nil {
+			return err
+		}
+		it.log.Warn("cannot post a result", "call", u.ID, "error", err)
+		timeout = min(2*timeout, maxPostTimeout)
+
+		if status := statusOf(err); isRefusal(err) && !isAuthStatus(status) && status != http.StatusConflict {
+			if refusals++; refusals == 1 {
+				it.feed.recheck() // an archived session shows only in this way
+			}
+			switch {
+			case replaced && refusals >= maxRefusals:
+				return err
+			case replaced, status == http.StatusNotFound && refusals < maxRefusals:
+			case status == http.StatusBadRequest && u.Thread != "" && refusals < maxRefusals:
+				// The service may not know of a subagent's call yet.
+			default:
+				// The call stays open after a refusal, so it needs some result.
+				result = tools.Errorf("The call ran, but the service refused its result. Ask for less at a time. %.500v", err)
+				refusals, replaced = 1, true
+				continue
+			}
+		}
+		if !sleep(wanted, wait.after(err)) {
+			// When it is we who are leaving, the session still waits.
+			if cause := context.Cause(ctx); wanted != ctx || !errors.Is(cause, errShutdown) && !errors.Is(cause, errStopRequested) {
+				return err
+			}
+			var cancel context.CancelFunc
+			wanted, cancel = context.WithTimeout(it.life, shutdownGrace/2)
+			defer cancel() //nolint:gocritic // reached at most once
+		}
+	}
+}
+
+func (it *item) post(u *use, result tools.Result, timeout time.Duration) error {
+	type resultEvent struct {
+		Type      string `json:"type"`
+		ToolUse   string `json:"tool_use_id,omitempty"`
+		CustomUse string `json:"custom_tool_use_id,omitempty"`
+		tools.Result
+	}
+	event := resultEvent{Type: "user.tool_result", ToolUse: u.ID, Result: result}
+	if u.custom {
+		event = resultEvent{Type: "user.custom_tool_result", CustomUse: u.ID, Result: result}
+	}
+	body, err := json.Marshal(map[string][]resultEvent{"events": {event}})
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(it.life, timeout)
+	defer cancel()
+	var echo []byte // not worth decoding
+	_, err = it.client.Beta.Sessions.Events.Send(ctx, it.id, anthropic.BetaSessionEventSendParams{},
+		it.auth, option.WithRequestBody("application/json", body), option.WithResponseBodyInto(&echo))
+	return err
+}

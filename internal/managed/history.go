@@ -1,0 +1,127 @@
+package managed
+
+import (
+	"context"
+	"encoding/json"
+	"time"
+
+	"github.com/envworker/envworker/tools"
+)
+
+// event is what we read of a session event.
+type event struct {
+	ID         string          `json:"id"`
+	Type       string          `json:"type"`
+	At         time.Time       `json:"processed_at"` // zero for a user's event that still waits
+	Name       string          `json:"name"`
+	Input      json.RawMessage `json:"input"`
+	Permission string          `json:"evaluated_permission"`
+	Thread     string          `json:"session_thread_id"`
+	ToolUse    string          `json:"tool_use_id"`
+	CustomUse  string          `json:"custom_tool_use_id"`
+	Agent      *agent          `json:"agent"`
+	StopReason struct {
+		Type string `json:"type"`
+	} `json:"stop_reason"`
+}
+
+func (e *event) isCall() bool { return e.Type == "agent.tool_use" || e.isCustomCall() }
+
+func (e *event) isCustomCall() bool { return e.Type == "agent.custom_tool_use" }
+
+// use is a call to one of our tools that has no result yet.
+type use struct {
+	tools.Call
+	custom      bool
+	at          time.Time
+	unconfirmed bool
+
+	interrupted context.Context // ends when the user interrupts the call
+	interrupt   context.CancelFunc
+}
+
+// history is what the SDK's runner does not tell us about a session's events. Events come again after each
+// reconnect, so applying one twice changes nothing.
+type history struct {
+	open   map[string]*use // by ID; a subagent's results are not among the events, so its calls may linger here
+	voided map[string]bool // the calls that the service or the user has ended
+	latest time.Time       // of the newest call or status event
+
+	status   time.Time // of the newest status event
+	inTurn   bool      // what that event says
+	turnEnd  time.Time // when the last turn ended
+	answered time.Time // when the newest of our calls that a worker answered was made
+	touched  time.Time // the same, for sandbox tools alone
+}
+
+// apply notes an event. For a call, ours says whether it is for one of our tools.
+func (h *history) apply(e *event, ours bool) {
+	switch e.Type {
+	case "agent.tool_use", "agent.custom_tool_use":
+		h.latest = later(h.latest, e.At)
+		if ours && h.open[e.ID] == nil {
+			u := &use{
+				Call:   tools.Call{ID: e.ID, Thread: e.Thread, Name: e.Name, Input: e.Input},
+				custom: e.isCustomCall(), at: e.At, unconfirmed: e.Permission != "" && e.Permission != "allow",
+			}
+			u.interrupted, u.interrupt = context.WithCancel(context.Background())
+			h.open[e.ID] = u
+		}
+	case "user.tool_confirmation":
+		if u := h.open[e.ToolUse]; u != nil {
+			u.unconfirmed = false
+		}
+	case "user.tool_result", "user.custom_tool_result":
+		h.answer(e.ToolUse + e.CustomUse)
+	case "agent.tool_result":
+		if h.open[e.ToolUse] != nil {
+			delete(h.open, e.ToolUse)
+			h.voided[e.ToolUse] = true
+		}
+	case "user.interrupt":
+		for _, u := range h.open {
+			if u.at.Before(e.At) && (e.Thread == "" || e.Thread == u.Thread) {
+				u.interrupt()
+				h.voided[u.ID] = true
+			}
+		}
+	case "session.status_idle", "session.status_running", "session.status_rescheduled", "session.status_terminated":
+		h.latest = later(h.latest, e.At)
+		over := e.Type == "session.status_terminated" || e.Type == "session.status_idle" && e.StopReason.Type != "requires_action"
+		if !e.At.Before(h.status) {
+			h.status, h.inTurn = e.At, !over
+		}
+		if over {
+			h.turnEnd = later(h.turnEnd, e.At)
+		}
+	}
+}
+
+// answer notes that a worker, this one or another, has answered a call.
+func (h *history) answer(id string) {
+	if u := h.open[id]; u != nil {
+		delete(h.open, id)
+		h.answered = later(h.answered, u.at)
+		if !u.custom {
+			h.touched = later(h.touched, u.at)
+		}
+	}
+}
+
+// runnable returns the time of each open call that a worker could have started, by ID.
+func (h *history) runnable() map[string]time.Time {
+	calls := map[string]time.Time{}
+	for id, u := range h.open {
+		if !u.unconfirmed {
+			calls[id] = u.at
+		}
+	}
+	return calls
+}
+
+func later(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
+	}
+	return a
+}
