@@ -29,7 +29,7 @@ type Type string
 const (
 	Call         Type = "call"         // a tool is about to run
 	Result       Type = "result"       // a call was answered
-	Confirmation Type = "confirmation" // Action is "allow" or "deny"
+	Confirmation Type = "confirmation" // Action is "hold", and later "allow" or "deny"
 	Network      Type = "network"      // Action is "allow" or "deny"
 	Secret       Type = "secret"       // a secret was sent to Target
 	Operator     Type = "operator"     // Action is the command

@@ -14,7 +14,10 @@ func TestDisabledToolsMustBeTheWorkers(t *testing.T) {
 		"[read, Bash]":                      `c.yaml:1:24: disabled_tools[1]: "Bash" is not a tool of this worker`,
 		"[docs_delete]":                     "is not a tool",
 		"[tickets]":                         "is not a tool",
-		"['tickets_*']":                     "is not a tool",
+		"[tickets_*, '*_delete', web_*]":    "[tickets_* *_delete web_*]",
+		"[docs_*]":                          "is not a tool",
+		"['tickets_[']":                     "is not a tool",
+		"['tickets_a b']":                   "is not a tool",
 		"bash":                              "expected a list",
 	} {
 		config, err := Parse("c.yaml", []byte("disabled_tools: "+list+servers))

@@ -100,23 +100,33 @@ func (g *Gate) TLSConfig() *tls.Config {
 // AllowsAny reports whether the policy has any rule.
 func (g *Gate) AllowsAny() bool { return len(g.config.Allow) > 0 }
 
-// DialContext connects to host:port over TCP, through the upstream proxy if there is one. The error is a *Refusal if
-// the policy forbids it. It suits http.Transport, whose own Proxy must be nil.
-func (g *Gate) DialContext(ctx context.Context, _, address string) (net.Conn, error) {
+// Admit returns a *Refusal if no rule covers host:port. It sends nothing, so Dial may still refuse the host's address.
+func (g *Gate) Admit(address string) error {
+	_, err := g.admitAddress(address)
+	return err
+}
+
+// Dial connects to host:port over TCP, through the upstream proxy if there is one, and says what was decided. There is
+// no connection if the event has an Err.
+func (g *Gate) Dial(ctx context.Context, address string) (net.Conn, Event) {
+	t, err := g.admitAddress(address)
+	if err != nil {
+		return nil, Event{Host: t.host, Port: t.port, Err: err}
+	}
+	conn, route, err := g.dial(ctx, t)
+	return conn, Event{Host: t.host, Port: t.port, Address: route.addr, Rule: route.rule.text, Err: err}
+}
+
+func (g *Gate) admitAddress(address string) (target, error) {
 	host, portText, err := net.SplitHostPort(address)
 	if err != nil {
-		return nil, err
+		return target{}, err
 	}
 	port, err := strconv.ParseUint(portText, 10, 16)
 	if err != nil {
-		return nil, fmt.Errorf("%q is not a port", portText)
+		return target{}, fmt.Errorf("%q is not a port", portText)
 	}
-	t, err := g.admit(host, uint16(port))
-	if err != nil {
-		return nil, err
-	}
-	conn, _, err := g.dial(ctx, t)
-	return conn, err
+	return g.admit(host, uint16(port))
 }
 
 // A target is a destination whose host is known to be a name or an address.

@@ -127,7 +127,7 @@ func TestPolicy(t *testing.T) {
 		{"preset:registries", "github.com:443", unasked, ""},
 	} {
 		gate, network := fakeGate(t, c.allow, c.answer)
-		_, err := gate.DialContext(t.Context(), "tcp", c.address)
+		_, err := dialThrough(t.Context(), gate, c.address)
 		if got := strings.Join(network.dialled, " "); got != c.dials {
 			t.Errorf("%+v: dialled %q: %v", c, got, err)
 		}
@@ -166,10 +166,10 @@ func TestOwnAddressesAreListed(t *testing.T) {
 
 func TestRebindingGetsNowhere(t *testing.T) {
 	gate, network := fakeGate(t, "preset:internet", "93.184.0.1", "127.0.0.1")
-	if _, err := gate.DialContext(t.Context(), "tcp", "flip.org:80"); err != nil {
+	if _, err := dialThrough(t.Context(), gate, "flip.org:80"); err != nil {
 		t.Fatal(err)
 	}
-	if _, err := gate.DialContext(t.Context(), "tcp", "flip.org:80"); err == nil {
+	if _, err := dialThrough(t.Context(), gate, "flip.org:80"); err == nil {
 		t.Error("the second answer was dialled")
 	}
 	if len(network.lookups) != 2 || !slices.Equal(network.dialled, []string{"93.184.0.1:80"}) {
@@ -186,7 +186,7 @@ func TestNoWildcardReachesALocalAddressInAnyForm(t *testing.T) {
 		addr := rapid.SampledFrom([]string{"", "::", "::ffff:", "::ffff:0:", "64:ff9b::", "64:ff9b:1::"}).Draw(t, "form") + netip.AddrFrom4(v4).String()
 		gate, network := fakeGate(t, "preset:internet preset:registries 0.0.0.0/0 ::/0 127.0.0.0/8 169.254.0.0/16 org", addr)
 		for _, host := range []string{addr, "pypi.org"} {
-			if _, err := gate.DialContext(context.Background(), "tcp", net.JoinHostPort(host, "80")); err == nil {
+			if _, err := dialThrough(context.Background(), gate, net.JoinHostPort(host, "80")); err == nil {
 				t.Fatalf("dialled %q", network.dialled)
 			}
 		}
@@ -205,7 +205,7 @@ func TestALaterAddressServesWhenEarlierOnesFail(t *testing.T) {
 		}
 		return network.dial(ctx, address)
 	}
-	if _, err := gate.DialContext(t.Context(), "tcp", "a.com:80"); err != nil {
+	if _, err := dialThrough(t.Context(), gate, "a.com:80"); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -229,4 +229,9 @@ func TestBadRulesNameTheFix(t *testing.T) {
 			t.Errorf("%q: got %v, want %q", text, err, want)
 		}
 	}
+}
+
+func dialThrough(ctx context.Context, gate *Gate, address string) (net.Conn, error) {
+	conn, event := gate.Dial(ctx, address)
+	return conn, event.Err
 }

@@ -39,7 +39,7 @@ func through(t *testing.T, server *httptest.Server, proxy Proxy, answer, address
 		}
 		return network.dial(ctx, address)
 	}
-	conn, err := gate.DialContext(t.Context(), "tcp", address)
+	conn, err := dialThrough(t.Context(), gate, address)
 	if err != nil {
 		return err.Error()
 	}
@@ -89,7 +89,7 @@ func TestProxy(t *testing.T) {
 func TestLoopbackNeverGoesToAProxyOnAnotherHost(t *testing.T) {
 	gate, network := fakeGate(t, "loop.corp")
 	gate.config.Proxy = &Proxy{URL: &url.URL{Scheme: "http", Host: "proxy.corp:3128"}}
-	if _, err := gate.DialContext(t.Context(), "tcp", "loop.corp:80"); err != nil || network.dialled[0] != "127.0.0.1:80" {
+	if _, err := dialThrough(t.Context(), gate, "loop.corp:80"); err != nil || network.dialled[0] != "127.0.0.1:80" {
 		t.Errorf("dialled %q: %v", network.dialled, err)
 	}
 }

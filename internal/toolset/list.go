@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -24,6 +25,9 @@ const (
 
 // builtins are the toolset's tools.
 var builtins = []string{"bash", "read", "write", "edit", "glob", "grep", web.FetchName, web.SearchName}
+
+// Builtins returns the names of the toolset's tools.
+func Builtins() []string { return slices.Clone(builtins) }
 
 // toolList is one agent's tools. It does not change.
 type toolList struct {

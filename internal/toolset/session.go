@@ -211,7 +211,7 @@ func (a Agent) Offer(served []tools.Definition) []tools.Definition {
 			continue
 		}
 		tool.Description = cmp.Or(a.list.custom[tool.Name], tool.Description)
-		if tool.Name == web.FetchName || tool.Name == web.SearchName {
+		if web.IsTool(tool.Name) {
 			tool.Description += grant.Reach.describe()
 		}
 		offered = append(offered, tool)

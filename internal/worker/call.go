@@ -140,7 +140,7 @@ func (s *Session) see(ctx context.Context, r *run, do func(context.Context, *run
 	if r.err != nil {
 		result = tools.Errorf("%v", r.err)
 	}
-	event := s.callEvent(audit.Result, r)
+	event := s.callEvent(audit.Result, r.Call)
 	if r.err == nil {
 		r.result = s.conclude(r, result)
 		result = r.result
@@ -173,6 +173,7 @@ func (s *Session) conclude(r *run, result tools.Result) tools.Result {
 	} else if b := s.currentBox(); b != nil && r.inside {
 		b.guest.Forget(r.ID)
 	}
+	s.releaseLocked(r.ID)
 	s.record.Calls, s.record.Used, s.stale = s.journal.Len(), time.Now(), true
 	if told {
 		s.keepLocked()
@@ -180,9 +181,9 @@ func (s *Session) conclude(r *run, result tools.Result) tools.Result {
 	return result
 }
 
-func (s *Session) callEvent(kind audit.Type, r *run) audit.Event {
+func (s *Session) callEvent(kind audit.Type, call tools.Call) audit.Event {
 	event := s.Event(kind)
-	event.Call, event.Thread, event.Tool = r.ID, r.Thread, fmt.Sprintf("%.200s", r.Name)
+	event.Call, event.Thread, event.Tool = call.ID, call.Thread, fmt.Sprintf("%.200s", call.Name)
 	return event
 }
 
@@ -231,7 +232,7 @@ func (s *Session) resume(ctx context.Context, r *run, sandbox string) (result to
 
 // commit records that a call is about to run. If that fails, it must not.
 func (s *Session) commit(ctx context.Context, r *run, sandbox string) error {
-	event := s.callEvent(audit.Call, r)
+	event := s.callEvent(audit.Call, r.Call)
 	event.Input = r.Input
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -294,6 +295,9 @@ func (s *Session) spill(ctx context.Context, callID string, result tools.Result)
 
 // Cancel stops a call, and reports whether it was under way. The call still gets its one result.
 func (s *Session) Cancel(callID string) bool {
+	if s.withdraw(callID) {
+		return true
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if r := s.running[callID]; r != nil {

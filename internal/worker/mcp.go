@@ -56,10 +56,6 @@ func (s *Session) mcpTool(call tools.Call) (outsideTool, error) {
 		return nil, fmt.Errorf("this session's profile does not have the tool %s", call.Name)
 	}
 	return func(ctx context.Context) tools.Result {
-		result := s.w.bridge.Call(ctx, call, mcpbridge.Caller{Session: s.id, Metadata: s.Info().Metadata})
-		for i := range result.Content {
-			result.Content[i].Text = s.w.settings.Load().masker.String(result.Content[i].Text)
-		}
-		return result
+		return s.w.masked(s.w.bridge.Call(ctx, call, mcpbridge.Caller{Session: s.id, Metadata: s.Info().Metadata}))
 	}, nil
 }

@@ -98,12 +98,14 @@ type Session struct {
 	journal   *journal.Journal // nil until it is needed
 	unwritten bool             // the journal has a result that its file lacks
 	running   map[string]*run  // by call ID
+	confirmations
 }
 
 func (w *Worker) newSession(id string, r record) *Session {
 	s := &Session{w: w, id: id, dir: filepath.Join(w.dirs.sessions(), id), profileName: r.Profile,
 		log: w.log.With("session", id), record: r, running: map[string]*run{}}
 	s.life, s.end = context.WithCancelCause(w.life)
+	s.held = map[string]*heldCall{}
 	s.used, s.active = r.Used, time.Now()
 	return s
 }

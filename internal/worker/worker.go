@@ -114,6 +114,11 @@ func New(ctx context.Context, config Config, log *slog.Logger) (_ *Worker, err e
 			return nil, fmt.Errorf("start a sandbox: %w", err)
 		}
 	}
+	for _, s := range w.allSessions() {
+		if err := s.resumeHeld(); err != nil {
+			return nil, err
+		}
+	}
 	return w, nil
 }
 

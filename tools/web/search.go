@@ -83,6 +83,11 @@ func NewSearcher(endpoint Endpoint) (*Searcher, error) {
 	}}, nil
 }
 
+// Address returns the endpoint's scheme and host.
+func (s *Searcher) Address() *url.URL {
+	return &url.URL{Scheme: s.address.Scheme, Host: s.address.Host}
+}
+
 type hit struct {
 	URL       string `json:"url"`
 	Title     string `json:"title"`

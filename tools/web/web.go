@@ -23,6 +23,9 @@ const (
 	SearchName = "web_search"
 )
 
+// IsTool reports whether name is one of them.
+func IsTool(name string) bool { return name == FetchName || name == SearchName }
+
 const (
 	userAgent    = "Mozilla/5.0 (compatible; envworker)"
 	maxURLBytes  = 8 << 10

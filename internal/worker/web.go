@@ -1,0 +1,131 @@
+package worker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+
+	"github.com/envworker/envworker/internal/audit"
+	"github.com/envworker/envworker/internal/egress"
+	"github.com/envworker/envworker/internal/toolset"
+	"github.com/envworker/envworker/tools"
+	"github.com/envworker/envworker/tools/web"
+)
+
+const noNetwork = "the operator's sandbox.network.allow lists no host"
+
+// webTools returns those that the worker has, before any tool list.
+func (s *Session) webTools() []tools.Definition {
+	offered := []tools.Definition{web.FetchDefinition()}
+	if s.w.settings.Load().Search != nil {
+		offered = append(offered, web.SearchDefinition())
+	}
+	if p, err := s.profile(); err != nil || !p.Gate.AllowsAny() {
+		for i := range offered {
+			offered[i].Description += " No domain is permitted, because " + noNetwork + ", so every call fails."
+		}
+	}
+	return offered
+}
+
+// webCall is one call of a web tool. It reaches only what both the profile's gate and the agent's lists permit.
+type webCall struct {
+	tools.Call
+	s     *Session
+	gate  *egress.Gate
+	grant toolset.Grant
+	mask  web.Mask
+}
+
+func (s *Session) webTool(call tools.Call, grant toolset.Grant) (outsideTool, error) {
+	p, err := s.profile()
+	if err != nil {
+		return nil, err
+	}
+	settings := s.w.settings.Load()
+	if call.Name == web.SearchName && settings.Search == nil {
+		return nil, errors.New("this worker does not offer web_search, because its config has no web_search.url")
+	}
+	c := webCall{Call: call, s: s, gate: p.Gate, grant: grant, mask: s.w.masker().String}
+	return func(ctx context.Context) tools.Result {
+		if call.Name == web.SearchName {
+			return s.w.masked(c.search(ctx, settings.Search))
+		}
+		return s.w.masked(c.fetch(ctx))
+	}, nil
+}
+
+func (c webCall) fetch(ctx context.Context) tools.Result {
+	permit := func(target *url.URL) error {
+		err := c.permit(target)
+		if err != nil {
+			_ = c.record("deny", addressOf(target), "", err.Error()) // nothing goes out either way
+		}
+		return err
+	}
+	fetcher := web.Fetcher{Dial: c.dial, TLS: c.gate.TLSConfig(), Permit: permit, Mask: c.mask, MaxContentTokens: c.grant.MaxContentTokens}
+	return fetcher.Fetch(ctx, c.Input)
+}
+
+func (c webCall) search(ctx context.Context, searcher *web.Searcher) tools.Result {
+	// A query would leave the network, though none of its results could be shown.
+	if err := c.nowhere(); err != nil {
+		_ = c.record("deny", addressOf(searcher.Address()), "", err.Error())
+		return tools.Errorf("%v: %v", web.ErrNotAllowed, err)
+	}
+	if err := c.record("allow", addressOf(searcher.Address()), "web_search.url", ""); err != nil {
+		return tools.Errorf("unavailable: %v", err)
+	}
+	return searcher.Search(ctx, c.Input, web.SearchOptions{Permit: c.permit, Mask: c.mask, Location: c.grant.Location})
+}
+
+func (c webCall) nowhere() error {
+	if !c.gate.AllowsAny() {
+		return errors.New("no domain is permitted: " + noNetwork)
+	} else if c.grant.Reach.Nowhere() {
+		return toolset.ErrNoDomain
+	}
+	return nil
+}
+
+// permit goes by names alone, and sends nothing.
+func (c webCall) permit(target *url.URL) error {
+	return cmp.Or(c.grant.Reach.Permit(target), c.gate.Admit(addressOf(target)))
+}
+
+func addressOf(target *url.URL) string {
+	return net.JoinHostPort(target.Hostname(), cmp.Or(target.Port(), map[string]string{"http": "80", "https": "443"}[target.Scheme]))
+}
+
+// dial records the gate's decision before any byte is sent.
+func (c webCall) dial(ctx context.Context, _, address string) (net.Conn, error) {
+	conn, event := c.gate.Dial(ctx, address)
+	if _, refused := errors.AsType[*egress.Refusal](event.Err); refused {
+		_ = c.record("deny", address, "", event.Err.Error())
+		return nil, fmt.Errorf("%w: %w", web.ErrNotAllowed, event.Err)
+	} else if event.Err != nil {
+		_ = c.record("allow", address, event.Rule, event.Err.Error())
+		return nil, fmt.Errorf("%s is allowed, but the connection failed: %w", address, event.Err)
+	}
+	var dialled string
+	if event.Address.IsValid() {
+		dialled = event.Address.String()
+	}
+	if err := c.record("allow", address, event.Rule, dialled); err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (c webCall) record(action, target, rule, detail string) error {
+	event := c.s.callEvent(audit.Network, c.Call)
+	event.Action, event.Target, event.Rule, event.Detail = action, c.mask(target), rule, c.mask(detail) // a page chooses its redirects
+	if err := c.s.w.audit.Record(event); err != nil {
+		return fmt.Errorf("the worker cannot write its audit log: %w", err)
+	}
+	return nil
+}
