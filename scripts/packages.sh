@@ -1,5 +1,6 @@
 #!/bin/sh
-# Installs the system packages that `make run` (run) or `make test` (test) needs and that are missing.
+# Installs the system packages that are missing for `make run` (run), `make test` (test), the tests that start Docker
+# (docker) or `make test-vm` (vm).
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -9,6 +10,10 @@ if [ "$1" = test ]; then
 	wanted="$wanted
 		containerd=containerd debootstrap=debootstrap docker-registry=docker-registry
 		gcc=gcc git=git curl=curl rg=ripgrep node=nodejs npm=npm"
+elif [ "$1" = docker ]; then
+	wanted="$wanted dockerd=docker.io iptables=iptables ip=iproute2 debootstrap=debootstrap dpkg-scanpackages=dpkg-dev"
+elif [ "$1" = vm ]; then
+	wanted="$wanted qemu-system-x86_64=qemu-system-x86"
 fi
 
 missing=

@@ -1,0 +1,149 @@
+package rig
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Docker is Debian's Docker daemon with its own directories, cgroup, and mount and network namespaces. It reaches no
+// network, so images come from `docker import`, `load` or `build`.
+type Docker struct {
+	*Process // dockerd, whose child is its containerd
+	dir      string
+}
+
+// NewDocker returns once the daemon answers. At the end of the test, it and all that it made are removed.
+func NewDocker(t T) *Docker {
+	t.Helper()
+	dockerd, err := exec.LookPath("dockerd")
+	if err != nil {
+		t.Fatalf("%v: run scripts/packages.sh docker", err)
+	}
+	d := &Docker{dir: TempDir(t)}
+	Check(t, os.WriteFile(d.path("daemon.json"), encode(t, map[string]any{
+		"hosts": []string{d.host()}, "data-root": d.path("data"), "deprecated-key-path": d.path("key.json"),
+		"cgroup-parent": d.Cgroup(), "exec-opts": []string{"native.cgroupdriver=cgroupfs"},
+		"storage-driver": "overlay2", "log-level": "warn",
+		"dns": []string{"127.0.0.1"}, // or it would name public resolvers
+	}), 0o600))
+	// It and its containerd have fixed paths in /run and /opt.
+	daemon := exec.Command("sh", "-ec", `mount -t tmpfs tmpfs /run; mount -t tmpfs tmpfs /opt; ip link set lo up; exec "$@"`,
+		"sh", dockerd, "--config-file", d.path("daemon.json"))
+	daemon.Env = []string{"PATH=" + os.Getenv("PATH")}
+	daemon.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET}
+	d.Process = Start(t, daemon)
+	t.Cleanup(d.close)
+	Eventually(t, "dockerd", func() bool {
+		if d.Ended() {
+			t.Fatalf("dockerd ended")
+		}
+		return d.Command("version").Run() == nil
+	})
+	return d
+}
+
+func (d *Docker) path(name string) string { return filepath.Join(d.dir, name) }
+func (d *Docker) host() string            { return "unix://" + d.path("docker.sock") }
+
+// Cgroup is the parent of the containers' groups.
+func (d *Docker) Cgroup() string { return "/" + filepath.Base(d.dir) }
+
+// Env is this process's environment, with the variables that point a client at the daemon.
+func (d *Docker) Env() []string {
+	return append(os.Environ(), "DOCKER_HOST="+d.host(), "DOCKER_CONFIG="+d.path("client"))
+}
+
+// Command prepares the client that came with the daemon, whichever is first on the PATH.
+func (d *Docker) Command(args ...string) *exec.Cmd {
+	cmd := exec.Command("/usr/bin/docker", args...)
+	cmd.Env = d.Env()
+	return cmd
+}
+
+// Must runs a docker command that must succeed, and returns its standard output, trimmed.
+func (d *Docker) Must(t T, args ...string) string {
+	t.Helper()
+	return Must(t, d.Command(args...))
+}
+
+// Must runs a command that must succeed, however long it takes, and returns its standard output, trimmed.
+func Must(t T, cmd *exec.Cmd) string {
+	t.Helper()
+	var stdout, stderr bytes.Buffer
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	if err := cmd.Run(); err != nil {
+		t.Fatalf("%s: %v\n%s%s", strings.Join(cmd.Args, " "), err, stdout.Bytes()[max(stdout.Len()-6000, 0):], &stderr)
+	}
+	return strings.TrimSpace(stdout.String())
+}
+
+// Forward returns a loopback address that leads to a port which the daemon has published.
+func (d *Docker) Forward(t T, port string) string {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	Check(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+	relay := func(near net.Conn) {
+		defer near.Close()
+		if far, err := d.dial(port); err == nil {
+			go func() { _, _ = io.Copy(far, near); _ = far.Close() }()
+			_, _ = io.Copy(near, far)
+		}
+	}
+	go func() {
+		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
+			go relay(near)
+		}
+	}()
+	return listener.Addr().String()
+}
+
+// dial leaves its thread in the daemon's network namespace, and locked, so that the thread ends with the goroutine.
+func (d *Docker) dial(port string) (net.Conn, error) {
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", d.PID))
+	if err != nil {
+		return nil, err
+	}
+	defer namespace.Close()
+	runtime.LockOSThread()
+	if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
+		return nil, err
+	}
+	return net.Dial("tcp4", "127.0.0.1:"+port)
+}
+
+func (d *Docker) close() {
+	if ids, _ := d.Command("ps", "--all", "--quiet").Output(); len(ids) > 0 {
+		if output, err := d.Command(append([]string{"rm", "--force"}, strings.Fields(string(ids))...)...).CombinedOutput(); err != nil {
+			d.t.Errorf("remove the containers: %v: %s", err, output)
+		}
+	}
+	d.Stop()
+	v1, _ := filepath.Glob("/sys/fs/cgroup/*" + d.Cgroup()) // the pattern is well formed
+	for _, top := range append(v1, "/sys/fs/cgroup"+d.Cgroup()) {
+		var groups []string
+		_ = filepath.WalkDir(top, func(path string, entry fs.DirEntry, err error) error { // one of the tops is missing
+			if err == nil && entry.IsDir() {
+				groups = append(groups, path)
+			}
+			return err
+		})
+		for _, group := range slices.Backward(groups) {
+			if err := os.Remove(group); err != nil {
+				d.t.Errorf("%v", err)
+			}
+		}
+	}
+}
