@@ -100,6 +100,7 @@ type Client struct {
 	log      *slog.Logger
 	config   atomic.Pointer[ClientConfig]
 	reloaded chan struct{}
+	linked   atomic.Bool
 }
 
 // NewClient checks the config. Run connects.
@@ -138,7 +139,9 @@ func (c *Client) Run(ctx context.Context) error {
 		if err == nil {
 			c.log.Info("link connected", "worker", WorkerID(c.identity.Key.Public().(ed25519.PublicKey)))
 			began := time.Now()
+			c.linked.Store(true)
 			err = c.serve(ctx, link, config)
+			c.linked.Store(false)
 			if reported = ""; time.Since(began) > steady {
 				retry.Reset()
 			}
@@ -157,6 +160,14 @@ func (c *Client) Run(ctx context.Context) error {
 		case <-time.After(retry.NextBackOff()):
 		}
 	}
+}
+
+// Ready returns nil while the link is up. The log says why it is not.
+func (c *Client) Ready() error {
+	if !c.linked.Load() {
+		return errors.New("the link is down")
+	}
+	return nil
 }
 
 // serve runs a connection to its end, and returns why it ended.

@@ -22,7 +22,7 @@ func (s *service) addLink(section config.Link) error {
 	if err != nil {
 		return err
 	}
-	s.parts = append(s.parts, part{run: client.Run, reload: func(cfg *config.Config) (func(), error) {
+	s.parts = append(s.parts, part{run: client.Run, ready: client.Ready, reload: func(cfg *config.Config) (func(), error) {
 		if !cfg.Link.IsSet() {
 			return nil, errors.New("removing link.url needs a restart")
 		}

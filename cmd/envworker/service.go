@@ -69,6 +69,7 @@ func (s *service) open(ctx context.Context, cfg *config.Config, settings worker.
 	operators, err := admin.Listen(s.worker, string(cfg.StateDir), s.log)
 	if err == nil {
 		s.closers = append(s.closers, operators.Close)
+		s.log.Info("serving ps, logs, shell, cp and rm", "state_dir", cfg.StateDir)
 	}
 	return err
 }

@@ -55,7 +55,7 @@ func useTemporaryState(ctx context.Context, g *globals, cfg *config.Config) (rem
 	if err != nil {
 		return nil, err
 	}
-	cfg.StateDir, cfg.Audit.File = config.Path(dir), ""
+	cfg.StateDir, cfg.Audit.File, cfg.Metrics = config.Path(dir), "", config.Metrics{} // the real worker may have these
 	return func() error { return discard(held) }, nil
 }
 
