@@ -108,7 +108,33 @@ workspace_store:          # example; lets a Managed Agents session's files follo
 
 # --- Tools outside the sandbox
 
-mcp_servers: {}
+mcp_servers:              # example; tool T of server S is the custom tool S_T. See docs/mcp.md
+  docs:
+    command: [docs-mcp, --stdio]
+    env: {DOCS_TOKEN: {env: DOCS_TOKEN}, LOG_LEVEL: warn}   # text or secrets; with PATH, HOME and LANG, all that it gets
+    dir: /srv/docs        # the default is an empty directory of its own
+    user: docs            # a name or UID:GID; the default is nobody
+    per_session: false    # true gives each session its own process or connection
+  tickets:
+    url: https://tickets.corp.internal/mcp   # Streamable HTTP or legacy SSE; text, or a secret
+    bearer_token: {file: /etc/envworker/tickets-token}
+    headers: {X-Team: agents}                # text or secrets
+    tls: {ca_file: /etc/envworker/corp-ca.pem}   # cert_file and key_file give a client certificate
+    allow: [search, get_*]                   # the server's own names; the default is all
+    deny: [get_salary]
+    descriptions: {search: Search the support tickets. Use it before you file one.}
+    metadata: [user_id]   # keys of a session's metadata that each call passes on; the default is none
+    timeout: 2m           # for a call
+    connect_timeout: 30s
+    concurrency: 16       # calls at once; others wait
+  billing:
+    url: https://billing.corp.internal/mcp
+    oauth:                # the client credentials grant
+      token_url: https://login.corp.internal/oauth/token
+      client_id: envworker
+      client_secret: {env: BILLING_CLIENT_SECRET}
+      scopes: [invoices.read]
+      params: {audience: billing}
 
 web_search:               # example; for link sessions. Without it, web_search is not offered
   url: https://searxng.corp.internal/search   # answers as SearXNG does with format=json

@@ -40,7 +40,7 @@ type Config struct {
 	Link    Link    `yaml:"link"`
 	Hub     Hub     `yaml:"hub"`
 
-	MCPServers map[string]MCPServer `yaml:"mcp_servers"`
+	MCPServers map[MCPName]MCPServer `yaml:"mcp_servers"`
 
 	WebSearch WebSearch `yaml:"web_search"`
 
