@@ -63,6 +63,9 @@ func workerSettings(cfg *config.Config) (settings worker.Config, err error) {
 	if settings.Search, err = cfg.WebSearch.Searcher(); err != nil {
 		return settings, err
 	}
+	if settings.Store, err = cfg.WorkspaceStore.Store(); err != nil {
+		return settings, err
+	}
 	settings.MCPServers, err = cfg.MCP()
 	return settings, err
 }

@@ -13,6 +13,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"slices"
 
 	"github.com/envworker/envworker/tools"
 )
@@ -46,7 +47,8 @@ type Journal struct {
 	path        string
 	limit       int64
 	entries     map[string]Entry
-	size        int64 // of the file's whole lines
+	ids         []string // of the entries, oldest first
+	size        int64    // of the file's whole lines
 	resultBytes int64
 }
 
@@ -81,6 +83,9 @@ func (j *Journal) note(l line, size int64) {
 		if l.Result != nil {
 			entry.offset, entry.size = j.size, size
 		}
+		if _, known := j.entries[l.ID]; !known {
+			j.ids = append(j.ids, l.ID)
+		}
 		j.entries[l.ID] = entry
 		j.resultBytes += entry.size
 	}
@@ -89,6 +94,9 @@ func (j *Journal) note(l line, size int64) {
 
 // Len counts the calls.
 func (j *Journal) Len() int { return len(j.entries) }
+
+// Latest returns the IDs of the last n calls to start, oldest first.
+func (j *Journal) Latest(n int) []string { return slices.Clone(j.ids[max(len(j.ids)-n, 0):]) }
 
 // Find reports whether a call has started.
 func (j *Journal) Find(id string) (Entry, bool) {
@@ -120,6 +128,7 @@ func (j *Journal) Start(id, sandbox string) error { return j.append(line{ID: id,
 // Finish records a call's result. If it fails, the result is still known for as long as this Journal lasts.
 func (j *Journal) Finish(id string, result tools.Result) error {
 	if err := j.append(line{ID: id, Done: true, Result: &result}); err != nil {
+		j.note(line{ID: id}, 0)
 		j.entries[id] = Entry{Done: true, unwritten: &result}
 		return err
 	}
@@ -174,8 +183,8 @@ func (j *Journal) compact() error {
 		fresh.note(l, int64(size))
 	}
 	put(line{Version: version})
-	for id, entry := range j.entries {
-		if entry.size == 0 || entry.offset+entry.size < j.size-j.limit/2 {
+	for _, id := range j.ids {
+		if entry := j.entries[id]; entry.size == 0 || entry.offset+entry.size < j.size-j.limit/2 {
 			put(line{ID: id, Sandbox: entry.Sandbox, Done: entry.Done, Result: entry.unwritten})
 		} else if _, err = io.CopyN(writer, io.NewSectionReader(old, entry.offset, entry.size), entry.size); err != nil {
 			break

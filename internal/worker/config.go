@@ -5,6 +5,7 @@ import (
 
 	"github.com/envworker/envworker/internal/audit"
 	"github.com/envworker/envworker/internal/egress"
+	"github.com/envworker/envworker/internal/store"
 	"github.com/envworker/envworker/mcpbridge"
 	"github.com/envworker/envworker/sandbox"
 	"github.com/envworker/envworker/tools/web"
@@ -17,11 +18,13 @@ const (
 	ProfileKey = "envworker.profile"
 )
 
-// Config describes a worker. Reload changes all of it but Runtime's directory and address, and Audit.
+// Config describes a worker. Reload changes all of it but Runtime's directory and address, Audit and Store.
 type Config struct {
 	Runtime sandbox.Config
 	Pull    sandbox.PullOptions
 	Audit   audit.Config
+	// Store is nil where there is no workspace store.
+	Store *store.Config
 
 	// MaxSessions is how many sessions can be awake at once.
 	MaxSessions int

@@ -116,7 +116,11 @@ func (w *Worker) expire(ctx context.Context) {
 		}
 		for _, s := range w.allSessions() {
 			if ctx.Err() == nil && s.condemn(times) {
-				if err := s.remove(ctx); err != nil {
+				err := s.expireStored(ctx)
+				if err == nil {
+					err = s.remove(ctx)
+				}
+				if err != nil {
 					s.log.Error("cannot delete an expired session", "error", err)
 				}
 			}

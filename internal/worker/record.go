@@ -43,6 +43,8 @@ type record struct {
 	Boot    string   `json:"boot,omitempty"`    // in which that was started
 	SetUp   bool     `json:"set_up,omitempty"`
 	Notes   []string `json:"notes,omitempty"` // for the next results
+
+	Replica replica `json:"replica,omitzero"`
 }
 
 func readRecord(dir string) (r record, err error) {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/envworker/envworker/internal/audit"
 	"github.com/envworker/envworker/internal/journal"
+	"github.com/envworker/envworker/internal/store"
 	"github.com/envworker/envworker/internal/toolset"
 	"github.com/envworker/envworker/tools"
 )
@@ -98,6 +99,7 @@ type Session struct {
 	journal   *journal.Journal // nil until it is needed
 	unwritten bool             // the journal has a result that its file lacks
 	running   map[string]*run  // by call ID
+	saver     *saver           // nil unless it is being saved to the workspace store
 	confirmations
 }
 
@@ -110,15 +112,27 @@ func (w *Worker) newSession(id string, r record) *Session {
 	return s
 }
 
-// Open finds a session or makes it. It starts no sandbox.
-func (w *Worker) Open(_ context.Context, spec SessionSpec) (*Session, Origin, error) {
+// Open finds a session or makes it. With a workspace store, it may wait for the session's last worker.
+func (w *Worker) Open(ctx context.Context, spec SessionSpec) (*Session, Origin, error) {
 	if err := tools.CheckID("session ID", spec.ID); err != nil {
 		return nil, 0, fmt.Errorf("%w: %w", ErrInvalid, err)
 	}
+	if w.stores(spec.Driver) {
+		return w.take(ctx, spec)
+	}
+	return w.open(spec, nil)
+}
+
+// open is Open on this host. A new session starts from claim, unless that is nil.
+func (w *Worker) open(spec SessionSpec, claim *store.Claim) (*Session, Origin, error) {
 	if s, err := w.Session(spec.ID); err == nil {
 		return s, Kept, s.reopen(spec)
 	}
-	r, err := w.newRecord(spec)
+	profile := spec.profile()
+	if claim != nil {
+		profile = claim.Profile
+	}
+	r, err := w.newRecord(spec, profile)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -133,6 +147,9 @@ func (w *Worker) Open(_ context.Context, spec SessionSpec) (*Session, Origin, er
 		return known, Kept, known.reopen(spec)
 	}
 	if err = os.MkdirAll(s.dir, 0o700); err == nil {
+		err = s.inheritLocked(claim)
+	}
+	if err == nil {
 		err = s.saveLocked()
 	}
 	s.mu.Unlock()
@@ -145,9 +162,11 @@ func (w *Worker) Open(_ context.Context, spec SessionSpec) (*Session, Origin, er
 	return s, Created, nil
 }
 
-func (w *Worker) newRecord(spec SessionSpec) (r record, err error) {
+func (spec SessionSpec) profile() string { return cmp.Or(spec.Metadata[ProfileKey], DefaultProfile) }
+
+func (w *Worker) newRecord(spec SessionSpec, profile string) (r record, err error) {
 	now := time.Now()
-	r = record{Version: recordVersion, Driver: spec.Driver, Profile: cmp.Or(spec.Metadata[ProfileKey], DefaultProfile),
+	r = record{Version: recordVersion, Driver: spec.Driver, Profile: profile,
 		Metadata: maps.Clone(spec.Metadata), ReadOnly: spec.ReadOnly, Created: now, Used: now}
 	size := 0
 	for key, value := range spec.Metadata {
@@ -300,8 +319,16 @@ func (s *Session) End() {
 	s.stop(nil, "The sandbox was stopped, because the session had ended.")
 }
 
-// Delete stops the session's calls and its sandbox, and removes its files.
+// Delete stops the session's calls and its sandbox, and removes its files, from the workspace store too.
 func (s *Session) Delete(ctx context.Context) error {
+	if err := s.deleteStored(ctx); err != nil {
+		return err
+	}
+	return s.drop(ctx)
+}
+
+// drop is Delete on this host.
+func (s *Session) drop(ctx context.Context) error {
 	s.mu.Lock()
 	s.end(ErrUnknownSession)
 	s.mu.Unlock()

@@ -27,7 +27,7 @@ func (s *Session) wake() error {
 	}
 	if s.currentBox() != nil {
 		if err := s.thaw(); err == nil {
-			return s.setUp(p)
+			return s.furnish(p)
 		} else if !errors.Is(err, guestwire.ErrGone) {
 			return err
 		}
@@ -46,7 +46,14 @@ func (s *Session) wake() error {
 		s.log.Error("cannot start a sandbox", "error", err)
 		return fmt.Errorf("the sandbox could not start: %w", err)
 	}
-	return s.setUp(p)
+	return s.furnish(p)
+}
+
+func (s *Session) furnish(p *profile) error {
+	if err := s.setUp(p); err != nil {
+		return err
+	}
+	return s.restore()
 }
 
 func (s *Session) thaw() error {

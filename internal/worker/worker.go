@@ -16,6 +16,7 @@ import (
 	"github.com/envworker/envworker/internal/audit"
 	"github.com/envworker/envworker/internal/egress"
 	"github.com/envworker/envworker/internal/mask"
+	"github.com/envworker/envworker/internal/store"
 	"github.com/envworker/envworker/mcpbridge"
 	"github.com/envworker/envworker/sandbox"
 )
@@ -39,6 +40,7 @@ type Worker struct {
 	audit     *audit.Log
 	bridge    *mcpbridge.Bridge
 	authority *egress.Authority
+	store     *store.Store // nil if there is none
 	key       ed25519.PrivateKey
 	bootID    string
 	settings  atomic.Pointer[settings]
@@ -109,6 +111,9 @@ func New(ctx context.Context, config Config, log *slog.Logger) (_ *Worker, err e
 	if err := w.recover(ctx); err != nil {
 		return nil, err
 	}
+	if err := w.openStore(ctx, config.Store); err != nil {
+		return nil, err
+	}
 	if w.checkDisk(); w.diskLow == nil {
 		if err := w.addWarm(ctx, w.settings.Load().profiles[DefaultProfile]); err != nil {
 			return nil, fmt.Errorf("start a sandbox: %w", err)
@@ -163,8 +168,9 @@ func (w *Worker) Close() {
 // has the new network policy at once.
 func (w *Worker) Reload(ctx context.Context, config Config) error {
 	old, fresh := w.settings.Load(), newSettings(config)
-	if config.Runtime.StateDir != old.Runtime.StateDir || config.Runtime.Address != old.Runtime.Address || config.Audit != old.Audit {
-		return errors.New("a change to state_dir, containerd or audit needs a restart")
+	if config.Runtime.StateDir != old.Runtime.StateDir || config.Runtime.Address != old.Runtime.Address || config.Audit != old.Audit ||
+		!sameStore(config.Store, old.Store) {
+		return errors.New("a change to state_dir, containerd, audit or workspace_store needs a restart")
 	}
 	w.starting.RLock()
 	defer w.starting.RUnlock()
