@@ -93,9 +93,33 @@ func (r *Runtime) Prune(ctx context.Context, keep []*Image, pinned []string, liv
 	return errors.Join(append(errs, err)...)
 }
 
+// Halt ends every sandbox of a state directory, as a restart of the host would. Disks and images stay.
+func Halt(ctx context.Context, config Config) error {
+	return halt(ctx, config, func(*Runtime) error { return nil })
+}
+
 // Purge removes every sandbox, mount, cgroup, shim and image of a state directory. While it still has the lock, it
 // calls also, which removes the caller's own files. The directory itself goes only if nothing else is in it.
-func Purge(ctx context.Context, config Config, also func() error) (err error) {
+func Purge(ctx context.Context, config Config, also func() error) error {
+	return halt(ctx, config, func(r *Runtime) error {
+		if err := errors.Join(r.Prune(ctx, nil, nil, nil), also()); err != nil {
+			return err
+		}
+		if r.client != nil {
+			_ = r.client.NamespaceService().Delete(ctx, r.name) // it may never have been used
+		}
+		for _, name := range []string{"containerd", "bin", "layers", "version", "lock"} {
+			if err := os.RemoveAll(r.path(name)); err != nil {
+				return err
+			}
+		}
+		_ = os.Remove(r.root)
+		return nil
+	})
+}
+
+// halt removes all that a state directory has outside itself, and then calls locked.
+func halt(ctx context.Context, config Config, locked func(*Runtime) error) (err error) {
 	if err := checkHost(); err != nil {
 		return err
 	}
@@ -118,19 +142,13 @@ func Purge(ctx context.Context, config Config, also func() error) (err error) {
 	if _, err := r.Recover(ctx, nil); err != nil {
 		return err
 	}
-	if err := errors.Join(r.Prune(ctx, nil, nil, nil), r.cgroup.remove(ctx), mount.UnmountRecursive(r.run, 0), also()); err != nil {
+	if err := errors.Join(r.cgroup.remove(ctx), mount.UnmountRecursive(r.run, 0)); err != nil {
 		return err
 	}
-	if r.client != nil {
-		_ = r.client.NamespaceService().Delete(ctx, r.name) // it may never have been used
+	if err := os.RemoveAll(r.run); err != nil {
+		return err
 	}
-	for _, path := range []string{r.run, r.path("containerd"), r.path("bin"), r.path("layers"), r.path("version"), r.path("lock")} {
-		if err := os.RemoveAll(path); err != nil {
-			return err
-		}
-	}
-	_ = os.Remove(r.root)
-	return nil
+	return locked(r)
 }
 
 // RemoveDisk deletes a disk file, once the kernel has let go of it.

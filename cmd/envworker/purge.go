@@ -12,10 +12,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/envworker/envworker/internal/worker"
+	"github.com/envworker/envworker/sandbox"
 )
 
 func purgeCommand(g *globals) *cobra.Command {
-	var yes bool
+	var yes, keepFiles bool
 	command := &cobra.Command{
 		Use:   "purge --yes",
 		Short: "Remove every session, sandbox, mount and daemon that the state directory owns",
@@ -27,7 +28,7 @@ func purgeCommand(g *globals) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if !yes {
+			if !yes && !keepFiles {
 				return fmt.Errorf("this deletes the files of every session in %s; add --yes to go ahead", cfg.StateDir)
 			}
 			// A mistyped state_dir must not cost another program its files.
@@ -35,9 +36,13 @@ func purgeCommand(g *globals) *cobra.Command {
 				fmt.Fprintf(command.OutOrStdout(), "%s holds no worker's state\n", cfg.StateDir)
 				return nil
 			}
+			if keepFiles {
+				return sandbox.Halt(command.Context(), runtimeSettings(cfg))
+			}
 			return worker.Purge(command.Context(), runtimeSettings(cfg))
 		},
 	}
 	command.Flags().BoolVar(&yes, "yes", false, "go ahead")
+	command.Flags().BoolVar(&keepFiles, "keep-files", false, "only end the sandboxes, as a restart of the host would; needs no --yes")
 	return command
 }

@@ -111,7 +111,9 @@ func (s *service) run(ctx context.Context) error {
 
 	<-serving.Done()
 	s.log.Info("draining; a second signal stops at once")
-	_, _ = daemon.SdNotify(false, daemon.SdNotifyStopping)
+	// However long the drain is set to be, systemd waits for it, and for the last results to be delivered.
+	patience := time.Duration(s.drain.Load()) + time.Minute
+	_, _ = daemon.SdNotify(false, fmt.Sprintf("%s\nEXTEND_TIMEOUT_USEC=%d", daemon.SdNotifyStopping, patience.Microseconds()))
 	grace, cancel := context.WithTimeout(workerLife, time.Duration(s.drain.Load()))
 	defer cancel()
 	s.worker.Drain(grace)
