@@ -9,7 +9,8 @@ wanted="runc=runc mkfs.ext4=e2fsprogs"
 if [ "$1" = test ]; then
 	wanted="$wanted
 		containerd=containerd debootstrap=debootstrap docker-registry=docker-registry
-		gcc=gcc git=git curl=curl rg=ripgrep node=nodejs npm=npm"
+		gcc=gcc git=git curl=curl rg=ripgrep node=nodejs npm=npm
+		ssh=openssh-client /usr/bin/pip=python3-pip psql=postgresql-client pg_createcluster=postgresql"
 elif [ "$1" = docker ]; then
 	wanted="$wanted dockerd=docker.io iptables=iptables ip=iproute2 debootstrap=debootstrap dpkg-scanpackages=dpkg-dev"
 elif [ "$1" = vm ]; then

@@ -51,12 +51,13 @@ type Event struct {
 	Duration time.Duration   `json:"-"`
 	Output   string          `json:"output,omitempty"` // the log keeps the start and the size
 
-	Action string `json:"action,omitempty"`
-	Target string `json:"target,omitempty"` // a host and port, or a path
-	Rule   string `json:"rule,omitempty"`   // what decided a Network event
-	Secret string `json:"secret,omitempty"` // its name, never its value
-	User   string `json:"user,omitempty"`   // the operator
-	Detail string `json:"detail,omitempty"`
+	Action  string `json:"action,omitempty"`
+	Target  string `json:"target,omitempty"`  // a host and port, or a path
+	Address string `json:"address,omitempty"` // that was dialled
+	Rule    string `json:"rule,omitempty"`    // what decided a Network event
+	Secret  string `json:"secret,omitempty"`  // its name, never its value
+	User    string `json:"user,omitempty"`    // the operator
+	Detail  string `json:"detail,omitempty"`
 }
 
 // Entry is an Event as a line of the log holds it.

@@ -2,7 +2,6 @@ package config
 
 import (
 	"encoding/pem"
-	"maps"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
@@ -65,8 +64,8 @@ profiles:
 		if err != nil {
 			t.Fatal(err)
 		}
-		if env := gate.Env("/ca.pem"); gate.AllowsAny() != open || (env["T"] == egress.Placeholder("T")) != open {
-			t.Errorf("%s has the variables %v", name, slices.Collect(maps.Keys(env)))
+		if env := gate.Env(); gate.AllowsAny() != open || slices.Contains(env, "T="+egress.Placeholder("T")) != open {
+			t.Errorf("%s has the variables %v", name, env)
 		}
 	}
 }

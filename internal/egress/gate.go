@@ -51,7 +51,7 @@ func (r *Refusal) Error() string {
 	return fmt.Sprintf("%s is blocked: %s", target{host: r.Host, port: r.Port}, r.Reason)
 }
 
-// Gate enforces one Config, which never changes. It is safe for concurrent use.
+// Gate enforces one Config, which never changes. It is safe for concurrent use. The zero value allows nothing.
 type Gate struct {
 	config Config
 	pins   map[string]netip.Addr

@@ -89,7 +89,7 @@ func (r *Relay) handshake(ctx context.Context, f *flow, client net.Conn) (net.Co
 	defer cancel()
 	if err := conn.HandshakeContext(ctx); err != nil {
 		return nil, errors.New("the worker ends TLS for this host, as sandbox.secrets names it, and the client did not complete " +
-			"the handshake; it must use https and trust the authorities in $SSL_CERT_FILE")
+			"the handshake; it must use https and trust the authorities in " + BundlePath)
 	}
 	return conn, nil
 }

@@ -6,6 +6,9 @@ import (
 	"os"
 )
 
+// BundlePath is where a sandbox sees its Bundle.
+const BundlePath = "/.envworker/ca.pem"
+
 // systemBundles are where distributions keep their authorities as one file.
 var systemBundles = []string{
 	"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem",
@@ -18,11 +21,8 @@ var bundleVariables = []string{
 }
 
 // Bundle returns, as PEM, the authorities that the gate's sandboxes must trust: its own, the one that signs for hosts
-// with secrets, and the host's. It is nil if the image's own will do.
+// with secrets, and the host's.
 func (g *Gate) Bundle(authority *Authority) ([]byte, error) {
-	if !g.needsBundle() {
-		return nil, nil
-	}
 	bundle := encode(authority.root.Leaf)
 	for _, ca := range g.config.CAs {
 		bundle = append(bundle, encode(ca)...)
@@ -36,8 +36,6 @@ func (g *Gate) Bundle(authority *Authority) ([]byte, error) {
 	return bundle, nil
 }
 
-func (g *Gate) needsBundle() bool { return len(g.config.CAs) > 0 || len(g.config.Secrets) > 0 }
-
 // certificatesOnly leaves out whatever else a PEM file holds, such as a key.
 func certificatesOnly(data []byte) (kept []byte) {
 	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
@@ -48,16 +46,16 @@ func certificatesOnly(data []byte) (kept []byte) {
 	return kept
 }
 
-// Env returns the variables of the gate's sandboxes: each secret's placeholder, and where they see the Bundle.
-func (g *Gate) Env(bundlePath string) map[string]string {
-	env := map[string]string{}
-	if g.needsBundle() {
+// Env returns the variables of the gate's sandboxes, as NAME=value: each secret's placeholder and, unless the image's
+// own authorities will do, those that point at the Bundle.
+func (g *Gate) Env() (env []string) {
+	if len(g.config.CAs) > 0 || len(g.config.Secrets) > 0 {
 		for _, name := range bundleVariables {
-			env[name] = bundlePath
+			env = append(env, name+"="+BundlePath)
 		}
 	}
 	for _, secret := range g.config.Secrets {
-		env[secret.Name] = Placeholder(secret.Name)
+		env = append(env, secret.Name+"="+Placeholder(secret.Name))
 	}
 	return env
 }

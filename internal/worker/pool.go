@@ -27,6 +27,7 @@ type profile struct {
 	name      string
 	preparing chan struct{} // held while the image is
 	image     atomic.Pointer[sandbox.Image]
+	bundle    bundleFile
 	failed    time.Time // when the pool last could not start one; the pool's alone
 }
 
