@@ -155,18 +155,25 @@ func Copy(ctx context.Context, from, to Place, progress *Progress) error {
 	case old.Path != "" && !source.Mode.IsDir() && !old.IsLink && !old.Mode.IsRegular():
 		return fmt.Errorf("%s is in the way, and is not a regular file", target)
 	}
+	if err := send(ctx, from.Tree, source, to.Tree, target, old.Path != "", progress); err != nil {
+		return fmt.Errorf("copy %s to %s: %w", source.Path, target, err)
+	}
+	return nil
+}
+
+func send(ctx context.Context, from Tree, source Info, to Tree, target string, exists bool, progress *Progress) error {
 	dir, name, packDir, packName := path.Dir(target), path.Base(target), path.Dir(source.Path), path.Base(source.Path)
 	if source.Mode.IsDir() {
-		if old.Path == "" {
-			if err := makeDir(ctx, to.Tree, target, source.Mode); err != nil {
+		if !exists {
+			if err := makeDir(ctx, to, target, source.Mode); err != nil {
 				return err
 			}
 		}
 		dir, name, packDir, packName = target, "", source.Path, "."
 	}
 	return Pipe(ctx,
-		func(ctx context.Context, w io.Writer) error { return from.Tree.Pack(ctx, w, packDir, packName) },
-		func(r *bufio.Reader) error { return deliver(ctx, r, to.Tree, dir, name, progress) })
+		func(ctx context.Context, w io.Writer) error { return from.Pack(ctx, w, packDir, packName) },
+		func(r *bufio.Reader) error { return deliver(ctx, r, to, dir, name, progress) })
 }
 
 // chooseTarget returns the copy's path, and what is there now. A link there was not named by the user, and an earlier
