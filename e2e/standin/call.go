@@ -59,6 +59,15 @@ func (s *Session) Start(use Use) *Call {
 	if s.item.State == Stopped && (!s.inTurn || !s.service.options.NeverRequeue) {
 		s.item.enqueue()
 	}
+	return s.startLocked(use)
+}
+
+// Elsewhere adds a call and its result, as if a worker that the test does not run had served them.
+func (s *Session) Elsewhere(use Use, result tools.Result) {
+	s.locked(func() { s.startLocked(use).acceptLocked(result) })
+}
+
+func (s *Session) startLocked(use Use) *Call {
 	if !s.inTurn {
 		s.inTurn = true
 		s.emitLocked("user.message", object{"content": []object{{"type": "text", "text": "Go on."}}})
