@@ -3,10 +3,7 @@ package link_test
 import (
 	"context"
 	"crypto/tls"
-	"encoding/base64"
-	"io"
 	"log/slog"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
@@ -47,28 +44,6 @@ func TestParseURL(t *testing.T) {
 	}
 }
 
-// tunnel is a CONNECT proxy for one target, with a password.
-func tunnel(target string, used *atomic.Int32) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		if r.Host != target || r.Header.Get("Proxy-Authorization") != "Basic "+base64.StdEncoding.EncodeToString([]byte("me:p@ss")) {
-			w.WriteHeader(http.StatusProxyAuthRequired)
-			return
-		}
-		far, err := net.Dial("tcp", target)
-		if err != nil {
-			w.WriteHeader(http.StatusBadGateway)
-			return
-		}
-		defer far.Close()
-		near, _, _ := http.NewResponseController(w).Hijack()
-		defer near.Close()
-		used.Add(1)
-		_, _ = io.WriteString(near, "HTTP/1.1 200 OK\r\n\r\n")
-		go func() { _, _ = io.Copy(far, near); far.Close() }()
-		_, _ = io.Copy(near, far)
-	}
-}
-
 func startTLS(t *testing.T, handler http.Handler, certificate linktest.Certificate) *httptest.Server {
 	web := httptest.NewUnstartedServer(handler)
 	web.EnableHTTP2, web.Config.ErrorLog = true, slog.NewLogLogger(slog.DiscardHandler, 0)
@@ -94,7 +69,7 @@ func TestDialThroughProxiesWithSharedTLSSettings(t *testing.T) {
 	browser.CloseIdleConnections()
 
 	var used atomic.Int32
-	plain := httptest.NewServer(tunnel(web.Listener.Addr().String(), &used))
+	plain := httptest.NewServer(linktest.Tunnel(web.Listener.Addr().String(), web.Listener.Addr().String(), &used))
 	t.Cleanup(plain.Close)
 	for _, proxy := range []*httptest.Server{plain, startTLS(t, plain.Config.Handler, certificate)} {
 		address, _ := url.Parse(proxy.URL)

@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-// Certificate is a self-signed certificate for 127.0.0.1, and so its own authority.
+// Certificate is a self-signed certificate for 127.0.0.1 and hub.test, and so its own authority.
 type Certificate struct {
 	Pair            tls.Certificate
 	CertPEM, KeyPEM []byte
@@ -29,7 +29,8 @@ func NewCertificate(t testing.TB) Certificate {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	must(err)
 	template := &x509.Certificate{
-		NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}, IsCA: true, BasicConstraintsValid: true,
+		NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}, DNSNames: []string{"hub.test"},
+		IsCA: true, BasicConstraintsValid: true,
 	}
 	template.Subject.CommonName = rand.Text()
 	certDER, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)

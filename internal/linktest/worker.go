@@ -1,5 +1,5 @@
 // Package linktest has what tests of the link and the hub share: a worker without sandboxes, a relay that misbehaves on
-// request, a certificate authority, and an MCP client.
+// request, a proxy, a certificate authority, and an MCP client.
 package linktest
 
 import (
