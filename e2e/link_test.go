@@ -95,10 +95,16 @@ func TestLinkThroughAProxyWhileTokensAreReplaced(t *testing.T) {
 	var tunnels atomic.Int32
 	proxy := httptest.NewServer(linktest.Tunnel("hub.test:443", address, &tunnels))
 	t.Cleanup(proxy.Close)
-	config := fmt.Sprintf("link: {url: 'wss://hub.test', token: {file: %[1]s/link}, tls: {ca_file: %[1]s/hub.pem}, labels: {zone: a}}\nsandbox: {warm: 0}", dir)
+	config := fmt.Sprintf("link: {url: 'wss://hub.test', token: {file: %[1]s/link}, tls: {ca_file: %[1]s/hub.pem}, labels: {zone: a}}\nsandbox: {warm: 0}\ndisabled_tools: [grep]", dir)
 	w := rig.NewWorker(t, config, "HTTPS_PROXY=http://me:p%40ss@"+proxy.Listener.Addr().String()).Start()
 	s := (&rig.Hub{Client: connect("old-api")}).Create(t, link.CreateRequest{WorkerLabels: map[string]string{"zone": "a"}})
 	s.Must("KEPT=kept")
+
+	workers, err := connect("old-api").Workers(t.Context())
+	rig.Check(t, err)
+	if announced := fmt.Sprintf("%s", workers[0].Tools); !strings.Contains(announced, "{web_fetch ") || strings.Contains(announced, "{grep ") || workers[0].Capacity != 64 {
+		t.Errorf("the worker has capacity %d and the tools %s", workers[0].Capacity, announced)
+	}
 
 	write("api", "\ufeffnew-api\r\nold-api\r\n")
 	write("link", "new-link\nold-link\n")

@@ -36,8 +36,7 @@ func devCommand(g *globals) *cobra.Command {
 		RunE: func(command *cobra.Command, _ []string) error {
 			// Neither a closed terminal or pipe nor a second signal may end the process before it has cleaned up.
 			signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-			ctx, stop := signal.NotifyContext(command.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
-			defer stop()
+			ctx, _ := signal.NotifyContext(command.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
 			return dev(ctx, g, flags)
 		},
 	}

@@ -3,15 +3,24 @@
 package main
 
 import (
+	"context"
 	"errors"
 
 	"github.com/envworker/envworker/internal/config"
 	"github.com/envworker/envworker/internal/linked"
 )
 
+var errLinkSwitched = errors.New("adding or removing link.url needs a restart")
+
 // addLink adds the link's driver, if the config names a control plane.
 func (s *service) addLink(section config.Link) error {
 	if !section.IsSet() {
+		s.parts = append(s.parts, part{run: func(context.Context) error { return nil }, reload: func(cfg *config.Config) (func(), error) {
+			if cfg.Link.IsSet() {
+				return nil, errLinkSwitched
+			}
+			return func() {}, nil
+		}})
 		return nil
 	}
 	settings, err := section.Client()
@@ -24,7 +33,7 @@ func (s *service) addLink(section config.Link) error {
 	}
 	s.parts = append(s.parts, part{run: client.Run, ready: client.Ready, reload: func(cfg *config.Config) (func(), error) {
 		if !cfg.Link.IsSet() {
-			return nil, errors.New("removing link.url needs a restart")
+			return nil, errLinkSwitched
 		}
 		settings, err := cfg.Link.Client()
 		return func() { _ = client.Reload(settings) }, err // Client has checked it

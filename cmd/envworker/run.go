@@ -30,6 +30,7 @@ func runCommand(g *globals) *cobra.Command {
 			return err
 		}
 		ctx, impatient := signals(command.Context())
+		context.AfterFunc(ctx, func() { g.log.Info("a second signal stops at once") })
 		// This is as safe as a crash, which the next start recovers from.
 		context.AfterFunc(impatient, func() { os.Exit(int(interrupted)) })
 		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGPIPE) // neither may end the process

@@ -12,7 +12,6 @@ import (
 	"github.com/envworker/envworker/internal/version"
 	"github.com/envworker/envworker/internal/worker"
 	"github.com/envworker/envworker/link"
-	"github.com/envworker/envworker/tools"
 )
 
 // New returns a client that serves w. It must run until w has drained, so that the last results are delivered.
@@ -29,7 +28,7 @@ func (d driver) State() (link.State, <-chan struct{}) {
 	status := d.w.Status()
 	state := link.State{
 		Status: link.Status{Capacity: status.Capacity, Awake: status.Awake, Room: status.Room, Reason: status.Reason, Draining: status.Draining},
-		Tools:  append(tools.Sandboxed(), d.w.CustomTools()...),
+		Tools:  d.w.Tools(),
 	}
 	for _, info := range d.own() {
 		state.Sessions = append(state.Sessions, info.ID)

@@ -90,6 +90,12 @@ func matchesAny(patterns []string, name string) bool {
 	})
 }
 
+// Tools returns every tool that a link session can be given.
+func (w *Worker) Tools() []tools.Definition {
+	served := slices.Concat(tools.Sandboxed(), w.webTools(), w.CustomTools())
+	return slices.DeleteFunc(served, func(tool tools.Definition) bool { return w.isDisabled(tool.Name) })
+}
+
 // Tools returns the tools that a thread of a link session has.
 func (s *Session) Tools(thread string) ([]tools.Definition, error) {
 	agent, err := s.agent(thread)

@@ -19,16 +19,20 @@ const noNetwork = "the operator's sandbox.network.allow lists no host"
 
 // webTools returns those that the worker has, before any tool list.
 func (s *Session) webTools() []tools.Definition {
-	offered := []tools.Definition{web.FetchDefinition()}
-	if s.w.settings.Load().Search != nil {
-		offered = append(offered, web.SearchDefinition())
-	}
+	offered := s.w.webTools()
 	if p, err := s.profile(); err != nil || !p.Gate.AllowsAny() {
 		for i := range offered {
 			offered[i].Description += " No domain is permitted, because " + noNetwork + ", so every call fails."
 		}
 	}
 	return offered
+}
+
+func (w *Worker) webTools() []tools.Definition {
+	if w.settings.Load().Search == nil {
+		return []tools.Definition{web.FetchDefinition()}
+	}
+	return []tools.Definition{web.FetchDefinition(), web.SearchDefinition()}
 }
 
 // webCall is one call of a web tool. It reaches only what both the profile's gate and the agent's lists permit.
