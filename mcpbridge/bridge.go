@@ -134,15 +134,22 @@ func (b *Bridge) Ready(ctx context.Context) {
 	}
 }
 
-// Err says which servers have not listed their tools, or failed to at the last try.
-func (b *Bridge) Err() error {
+// List is for a bridge that is not to be Run. It connects, returns the tools and disconnects, or says which servers
+// failed to list theirs.
+func (b *Bridge) List(ctx context.Context) ([]tools.Definition, error) {
+	ctx, stop := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	running.Go(func() { _ = b.Run(ctx) })
+	b.Ready(ctx)
+	defer running.Wait()
+	defer stop()
 	var problems []error
 	for _, s := range b.snapshot() {
 		if err := s.fault(); err != nil {
 			problems = append(problems, fmt.Errorf("MCP server %s: %s", s.name, b.explain(err)))
 		}
 	}
-	return errors.Join(problems...)
+	return b.Tools(), errors.Join(problems...)
 }
 
 // Tools returns the declarations, sorted by name. A server that is down keeps those that it last listed.
@@ -181,6 +188,12 @@ func (b *Bridge) ServerOf(tool string) (server string, ok bool) {
 	return server, server != ""
 }
 
+// Selects reports whether a list of servers' names and patterns, such as tickets_get_*, has a tool. A nil list has all.
+func (b *Bridge) Selects(list []string, tool string) bool {
+	server, _ := b.ServerOf(tool)
+	return list == nil || slices.Contains(list, server) || declaration.Matches(list, tool)
+}
+
 // owner prefers a server that is still configured, and then the longest name.
 func (b *Bridge) owner(tool string) (name string, s *server) {
 	if declaration.IsBuiltin(tool) {
@@ -214,8 +227,8 @@ func (b *Bridge) EndSession(id string) {
 	}
 }
 
-// Secrets returns the credentials in use, with those learnt at run time, such as OAuth tokens, for masking.
-func (b *Bridge) Secrets() []string { return b.secrets.all() }
+// Mask hides the servers' credentials in text, those learnt at run time too: OAuth tokens, and rotated files.
+func (b *Bridge) Mask(text string) string { return b.secrets.mask(text) }
 
 func isClosed(c <-chan struct{}) bool {
 	select {

@@ -2,6 +2,7 @@ package mcpbridge
 
 import (
 	"errors"
+	"maps"
 	"net/url"
 	"slices"
 	"strings"
@@ -13,7 +14,7 @@ import (
 // keptSecrets is how many of a server's secrets are remembered. Each new token pushes out the oldest.
 const keptSecrets = 64
 
-// secrets keeps credentials out of what the bridge logs.
+// secrets holds every server's credentials, past and present, for masking.
 type secrets struct {
 	mu       sync.Mutex
 	byServer map[string][]string
@@ -30,25 +31,10 @@ func (s *secrets) add(server string, values ...string) {
 	s.byServer[server], s.masker = slices.Concat(older[max(0, len(older)-keptSecrets):], values), nil
 }
 
-func (s *secrets) all() []string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.values()
-}
-
-func (s *secrets) values() []string {
-	var values []string
-	for _, own := range s.byServer {
-		values = append(values, own...)
-	}
-	slices.Sort(values)
-	return values
-}
-
 func (s *secrets) mask(text string) string {
 	s.mu.Lock()
 	if s.masker == nil {
-		values := s.values()
+		values := slices.Concat(slices.Collect(maps.Values(s.byServer))...)
 		for _, value := range values { // a server's log is read line by line, and a private key has many
 			if lines := strings.Fields(value); strings.Contains(value, "\n") {
 				values = append(values, slices.DeleteFunc(lines, func(line string) bool { return len(line) < 16 })...)

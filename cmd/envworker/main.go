@@ -29,6 +29,7 @@ func main() {
 		hubCommand(&g),
 		callCommand(&g),
 		execCommand(&g),
+		toolsCommand(&g),
 		checkCommand(&g),
 		versionCommand(),
 	)

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"path"
 	"slices"
 	"strings"
 
@@ -52,6 +53,14 @@ func Check(tool tools.Definition) []Problem {
 
 // ValidName reports whether a custom tool may have this name.
 func ValidName(name string) bool { return nameFault(name) == "" }
+
+// Matches reports whether any of the patterns, such as tickets_*, matches a name. A malformed one matches nothing.
+func Matches(patterns []string, name string) bool {
+	return slices.ContainsFunc(patterns, func(pattern string) bool {
+		matched, _ := path.Match(pattern, name)
+		return matched
+	})
+}
 
 // IsBuiltin reports whether name is that of a tool in the built-in toolset.
 func IsBuiltin(name string) bool {

@@ -11,12 +11,12 @@ import (
 // Drift says how a declaration differs from the tool as it is now.
 type Drift string
 
-// The kinds of drift. Each reads on from the tool's name.
+// The kinds of drift. Each says what has been declared.
 const (
 	Current          Drift = ""
-	Gone             Drift = "is no longer offered"
-	StaleSchema      Drift = "has a stale schema"
-	StaleDescription Drift = "has a stale description"
+	Gone             Drift = "a tool that its MCP server does not offer now"
+	StaleSchema      Drift = "a tool with a stale schema"
+	StaleDescription Drift = "a tool with a stale description"
 )
 
 // Compare holds a declaration against the tools that are offered now.

@@ -1,10 +1,9 @@
 package managed
 
 import (
-	"encoding/json"
-	"reflect"
 	"slices"
 
+	"github.com/envworker/envworker/internal/declaration"
 	"github.com/envworker/envworker/tools"
 )
 
@@ -69,24 +68,15 @@ func (a *agent) teamSkills() []skillReference {
 
 // checkDeclarations warns of our MCP tools that the session declares otherwise than their servers do now.
 func (it *item) checkDeclarations(a *agent) {
+	offered := it.worker.CustomTools()
 	for _, member := range a.team() {
 		for _, declared := range member.Tools {
 			if declared.Type != "custom" || !it.worker.Serves(declared.Name) {
 				continue
 			}
-			current := it.worker.CustomTools()
-			i := slices.IndexFunc(current, func(d tools.Definition) bool { return d.Name == declared.Name })
-			fix := "envworker tools --sync " + member.ID
-			if i < 0 {
-				it.log.Warn("the session declares a tool that its MCP server does not offer now", "tool", declared.Name, "fix", fix)
-			} else if !sameJSON(declared.InputSchema, current[i].InputSchema) {
-				it.log.Warn("the session declares a tool with a stale schema", "tool", declared.Name, "fix", fix)
+			if drift := declaration.Compare(declared.Definition, offered); drift != declaration.Current {
+				it.log.Warn("the session declares "+string(drift), "tool", declared.Name, "fix", "envworker tools --sync "+member.ID)
 			}
 		}
 	}
-}
-
-func sameJSON(a, b json.RawMessage) bool {
-	var first, second any
-	return json.Unmarshal(a, &first) == nil && json.Unmarshal(b, &second) == nil && reflect.DeepEqual(first, second)
 }

@@ -1,9 +1,15 @@
 package worker
 
 import (
+	"archive/tar"
+	"bytes"
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"path"
 	"slices"
+	"time"
 
 	"github.com/envworker/envworker/mcpbridge"
 	"github.com/envworker/envworker/tools"
@@ -20,7 +26,7 @@ func (w *Worker) Serves(name string) bool {
 
 // CustomTools returns the MCP servers' tools.
 func (w *Worker) CustomTools() []tools.Definition {
-	return slices.DeleteFunc(slices.Clone(w.bridge.Tools()), func(tool tools.Definition) bool { return w.isDisabled(tool.Name) })
+	return slices.DeleteFunc(w.bridge.Tools(), func(tool tools.Definition) bool { return w.isDisabled(tool.Name) })
 }
 
 // AwaitTools returns once each MCP server has listed its tools or has failed, or when ctx ends. It needs Run.
@@ -47,15 +53,34 @@ func (s *Session) mcpTools() []tools.Definition {
 
 func (s *Session) hasMCPTool(name string) bool {
 	p, err := s.profile()
-	server, _ := s.w.bridge.ServerOf(name)
-	return err == nil && (p.MCPTools == nil || slices.Contains(p.MCPTools, server) || matchesAny(p.MCPTools, name))
+	return err == nil && s.w.bridge.Selects(p.MCPTools, name)
 }
 
 func (s *Session) mcpTool(call tools.Call) (outsideTool, error) {
 	if !s.hasMCPTool(call.Name) {
-		return nil, fmt.Errorf("this session's profile does not have the tool %s", call.Name)
+		return nil, fmt.Errorf("this session's profile does not have the tool %.140s", call.Name)
 	}
 	return func(ctx context.Context) tools.Result {
-		return s.w.masked(s.w.bridge.Call(ctx, call, mcpbridge.Caller{Session: s.id, Metadata: s.Info().Metadata}))
+		save := func(name string, data []byte) (string, error) { return s.saveOutput(ctx, name, data) }
+		return s.w.masked(s.w.bridge.Call(ctx, call, mcpbridge.Caller{Session: s.id, Metadata: s.Info().Metadata, Save: save}))
 	}, nil
+}
+
+// saveOutput puts a file from an MCP result beside the spilled outputs.
+func (s *Session) saveOutput(ctx context.Context, name string, data []byte) (string, error) {
+	if text := string(data); s.w.mask(text) != text {
+		return "", errors.New("it holds one of the worker's secrets")
+	}
+	var archive bytes.Buffer
+	entries := tar.NewWriter(&archive)
+	err := entries.WriteHeader(&tar.Header{Name: name, Mode: 0o644, Size: int64(len(data)), ModTime: time.Now()})
+	if err == nil {
+		_, err = entries.Write(data)
+	}
+	if err := cmp.Or(err, entries.Close()); err != nil {
+		return "", err
+	}
+	ctx, cancel := context.WithTimeout(ctx, spillLimit)
+	defer cancel()
+	return path.Join(tools.SpillDir, name), s.use(ctx, func(b *box) error { return b.guest.Unpack(ctx, &archive, tools.SpillDir) })
 }

@@ -5,10 +5,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"path"
 	"path/filepath"
 	"slices"
 
+	"github.com/envworker/envworker/internal/declaration"
 	"github.com/envworker/envworker/internal/toolset"
 	"github.com/envworker/envworker/tools"
 	"github.com/envworker/envworker/tools/web"
@@ -80,14 +80,7 @@ func (s *Session) agent(thread string) (toolset.Agent, error) {
 }
 
 func (w *Worker) isDisabled(name string) bool {
-	return matchesAny(w.settings.Load().DisabledTools, name)
-}
-
-func matchesAny(patterns []string, name string) bool {
-	return slices.ContainsFunc(patterns, func(pattern string) bool {
-		matched, _ := path.Match(pattern, name) // the config has checked the pattern
-		return matched
-	})
+	return declaration.Matches(w.settings.Load().DisabledTools, name)
 }
 
 // Tools returns every tool that a link session can be given.
