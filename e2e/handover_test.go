@@ -1,0 +1,142 @@
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/envworker/envworker/e2e/rig"
+	"github.com/envworker/envworker/e2e/standin"
+	"github.com/envworker/envworker/internal/store/storetest"
+	"github.com/envworker/envworker/tools"
+)
+
+// storeFleet is two workers with one bucket, and a session whose turns go to the worker that the test picks.
+type storeFleet struct {
+	*standin.Session
+	t       *testing.T
+	ctx     context.Context
+	service *standin.Service
+	a, b    *storeWorker
+
+	mu     sync.RWMutex // read-locked during a poll
+	picked *storeWorker
+}
+
+type storeWorker struct {
+	*rig.Worker
+	door    *storetest.Door
+	section string // workspace_store, for its config
+}
+
+func newStoreFleet(t *testing.T, bucket http.Handler, config string, spec standin.Spec) *storeFleet {
+	ctx, cancel := context.WithTimeout(context.Background(), 4*rig.Patience)
+	t.Cleanup(cancel)
+	f := &storeFleet{t: t, ctx: ctx, service: standin.New(standin.Options{LeaseSeconds: 6})}
+	t.Cleanup(f.service.Close)
+	f.a, f.b, f.Session = f.newWorker(bucket, config), f.newWorker(bucket, config), f.service.NewSession(spec)
+	return f
+}
+
+func (f *storeFleet) newWorker(bucket http.Handler, config string) *storeWorker {
+	w := &storeWorker{door: storetest.NewDoor(f.t, bucket)}
+	target, err := url.Parse(f.service.URL)
+	rig.Check(f.t, err)
+	service := httputil.NewSingleHostReverseProxy(target)
+	service.ErrorHandler = func(http.ResponseWriter, *http.Request, error) { panic(http.ErrAbortHandler) }
+	front := httptest.NewServer(http.HandlerFunc(func(reply http.ResponseWriter, r *http.Request) {
+		if strings.HasSuffix(r.URL.Path, "/poll") {
+			for f.mu.RLock(); f.picked != w && r.Context().Err() == nil; f.mu.RLock() {
+				f.mu.RUnlock()
+				time.Sleep(10 * time.Millisecond)
+			}
+			defer f.mu.RUnlock()
+			r.URL.RawQuery = "block_ms=100"
+		}
+		service.ServeHTTP(reply, r)
+	}))
+	f.t.Cleanup(front.Close)
+	w.section = fmt.Sprintf("workspace_store: {endpoint: '%s', bucket: %s, prefix: %s, tls: {ca_file: %s}, "+
+		"access_key: {env: STORE_ID}, secret_key: {env: STORE_KEY}}\n", w.door.URL, storetest.Bucket, f.t.Name(), w.door.CAFile)
+	env := append(f.service.Env(), "ANTHROPIC_BASE_URL="+front.URL, "STORE_ID="+storetest.AccessKey, "STORE_KEY="+storetest.SecretKey)
+	w.Worker = rig.NewWorker(f.t, w.section+config, env...).Start()
+	return w
+}
+
+func (f *storeFleet) pick(w *storeWorker) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.picked = w
+}
+
+func (f *storeFleet) wait(call *standin.Call) tools.Result {
+	f.t.Helper()
+	result, err := call.Wait(f.ctx)
+	rig.Check(f.t, err)
+	return result
+}
+
+// bash runs a command that must succeed on w, and splits the worker's notes from its output.
+func (f *storeFleet) bash(w *storeWorker, command string) (notes, output string) {
+	f.t.Helper()
+	f.pick(w)
+	result := f.wait(f.Start(standin.Bash(command)))
+	if result.IsError {
+		f.t.Fatalf("%s: %s", command, result.Text())
+	}
+	output = strings.TrimSuffix(result.Text(), "\n")
+	if end := strings.LastIndex(output, "]\n"); strings.HasPrefix(output, "[") && end > 0 {
+		return output[:end+1], output[end+2:]
+	}
+	return "", output
+}
+
+// expect is bash with its output known, and a part of its notes. An empty part means no notes.
+func (f *storeFleet) expect(w *storeWorker, command, want, inNotes string) {
+	f.t.Helper()
+	if notes, got := f.bash(w, command); got != want || !strings.Contains(notes, inNotes) || inNotes == "" && notes != "" {
+		f.t.Fatalf("%s gave:\n%s\n%.3000s\nwant notes with %q, and:\n%.3000s", command, notes, got, inNotes, want)
+	}
+}
+
+// end returns once the worker has let go of the session.
+func (f *storeFleet) end() {
+	f.t.Helper()
+	rig.Check(f.t, f.EndItem(f.ctx))
+}
+
+func (f *storeFleet) objects() string {
+	return strings.Join(f.b.door.Objects(f.t, f.t.Name()+"/"+f.ID+"/"), " ")
+}
+
+const (
+	storeMovedNote = "moved to another worker. Files in /workspace, HOME and /mnt/session/tool_outputs came along. Running processes"
+	storeDescribe  = `find /workspace "$HOME" /mnt/session/tool_outputs -mindepth 1 -path '*/mounted' -prune -o -printf '%p %y %m %U:%G %n %T@ %l\n' \
+		-type f -exec cksum {} + | sort`
+)
+
+// TestHandOver needs no real bucket. The tests in store_test.go do.
+func TestHandOver(t *testing.T) {
+	t.Parallel()
+	f := newStoreFleet(t, storetest.NewServer(t), "sandbox: {warm: 0, setup: 'echo once | tee -a log /tmp/log'}", standin.Spec{})
+	f.bash(f.a, "echo 1 | tee f ~/f /tmp/f; kept=yes")
+	f.end()
+	f.expect(f.a, "echo $kept", "yes", "")
+	f.end()
+	f.expect(f.b, "cat f ~/f log; ls /tmp; echo ${kept-gone}; echo 2 > f", "1\n1\nonce\nlog\ngone", storeMovedNote)
+	f.expect(f.b, "rm ~/f; echo told", "told", "")
+	f.end()
+	f.expect(f.a, "cat f; ls -A ~ /tmp/f 2>&1 | grep -c 'No such\\|^f$'", "2\n1", storeMovedNote)
+	f.end()
+
+	if output, code := rig.Run(t, f.b.Command("rm", f.ID)); code != 0 || f.objects() != "" {
+		t.Errorf("rm left %q, and said: %s", f.objects(), output)
+	}
+}
