@@ -44,6 +44,7 @@ func TestBadRequestsGetAClearErrorAndHarmNoCall(t *testing.T) {
 		{"POST $S/calls", `{"name":`, invalid, "not valid JSON"},
 		{"POST $S/calls", `{"name":"echo","input":{"a":}}`, invalid, "not valid JSON"},
 		{"POST $S/calls", `{"name":"echo"} {}`, invalid, "after"},
+		{"POST $S/calls", "{\"name\":\"echo\",\"input\":\"caf\xe9\"}", invalid, "not UTF-8"},
 		{"POST $S/calls", `["echo"]`, invalid, "must be a JSON object"},
 		{"POST $S/calls", `{"name":7}`, invalid, "name: found a JSON number where a string belongs"},
 		{"POST $S/calls", `{"name":"echo","arguments":{}}`, invalid, "arguments"},

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"reflect"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/envworker/envworker/link"
 	"github.com/envworker/envworker/tools"
@@ -61,6 +62,9 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	}
 	if err != nil {
 		return nil, link.Errorf(link.Invalid, "read the request: %v", err)
+	}
+	if !utf8.Valid(body) { // decoding would quietly replace the bytes that are not
+		return nil, link.Errorf(link.Invalid, "the body is not UTF-8; send other bytes to the session's /file")
 	}
 	return bytes.TrimPrefix(body, []byte("\ufeff")), nil
 }

@@ -162,12 +162,16 @@ func (h *Hub) Run(ctx context.Context) error {
 
 // serveHTTP checks the token before anything else looks at the request.
 func (h *Hub) serveHTTP(w http.ResponseWriter, r *http.Request) {
+	isAgent := h.config.Load().APITokens.Has(link.Bearer(r))
+	if !isAgent { // or a body that never ends would hold its connection for ever; a link sets its own deadlines
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(headerTimeout))
+	}
 	switch {
 	case r.URL.Path == "/healthz":
 		writeJSON(w, map[string]string{"status": "ok"})
 	case r.URL.Path == link.Path:
 		h.links.ServeHTTP(w, r)
-	case !h.config.Load().APITokens.Has(link.Bearer(r)):
+	case !isAgent:
 		link.WriteError(w, link.Errorf(link.Unauthorized, "the API token is missing or wrong; send the header Authorization: Bearer $ENVWORKER_API_TOKEN"))
 	case r.URL.Path != "/" && path.Clean(r.URL.Path) != r.URL.Path: // the mux would redirect it, perhaps to another session
 		link.WriteError(w, link.Errorf(link.Invalid, "the path %.200q is not valid: a part of it is empty, . or ..", r.URL.Path))
