@@ -6,9 +6,11 @@ import (
 	"testing"
 
 	"github.com/envworker/envworker/e2e/rig"
+	"github.com/envworker/envworker/sandbox"
 )
 
 func TestMain(m *testing.M) {
+	sandbox.RunDaemonIfAsked()
 	code := m.Run()
 	if rig.SharedScope.Close(); rig.SharedScope.Failed() {
 		code = 1

@@ -39,16 +39,15 @@ func (r *Runtime) Recover(ctx context.Context, wanted map[string]bool) (map[stri
 
 	var destroying errgroup.Group
 	destroying.SetLimit(cap(r.creating))
-	shims := map[string]bool{}
 	for _, id := range slices.Compact(traces) {
 		s := r.sandbox(State{ID: id, IDs: leased[id]})
 		if wanted[id] && s.load(ctx) {
-			adopted[id], shims[s.Shim] = s, true
+			adopted[id] = s
 		} else {
 			destroying.Go(func() error { return s.Destroy(ctx) })
 		}
 	}
-	return adopted, errors.Join(destroying.Wait(), r.killShims(ctx, shims))
+	return adopted, errors.Join(destroying.Wait(), r.killShims(ctx, adopted))
 }
 
 // load reports whether the sandbox was started and still runs.

@@ -59,28 +59,24 @@ func (g *shimGroups) leave(name string) {
 	})
 }
 
-// killShims ends the shims of this state directory, other than those of the given groups.
-func (d *stateDir) killShims(ctx context.Context, keep map[string]bool) error {
+// killShims ends the shims of this state directory, other than the parents of the given sandboxes.
+func (d *stateDir) killShims(ctx context.Context, live map[string]*Sandbox) error {
+	keep := map[int]bool{}
+	for _, s := range live {
+		keep[int(number(filepath.Join("/proc", strconv.Itoa(s.PID), "status"), "PPid:"))] = true
+	}
 	var pids []int
 	for _, name := range names("/proc") {
-		if pid, err := strconv.Atoi(name); err == nil {
-			if group, ours := d.shimGroupOf(pid); ours && !keep[group] {
-				_ = unix.Kill(pid, unix.SIGKILL) // it may have ended
-				pids = append(pids, pid)
-			}
+		if pid, err := strconv.Atoi(name); err == nil && !keep[pid] && d.hasShim(pid) {
+			_ = unix.Kill(pid, unix.SIGKILL) // it may have ended
+			pids = append(pids, pid)
 		}
 	}
-	return await(ctx, func() bool {
-		return !slices.ContainsFunc(pids, func(pid int) bool { _, ours := d.shimGroupOf(pid); return ours })
-	})
+	return await(ctx, func() bool { return !slices.ContainsFunc(pids, d.hasShim) })
 }
 
-// shimGroupOf reads a shim's arguments, which have the ID of the first container of its group.
-func (d *stateDir) shimGroupOf(pid int) (group string, ours bool) {
+func (d *stateDir) hasShim(pid int) bool {
 	cmdline, _ := os.ReadFile(filepath.Join("/proc", strconv.Itoa(pid), "cmdline"))
 	args := strings.Split(string(cmdline), "\x00")
-	if len(args) < 5 || args[1] != "-namespace" || args[2] != d.name || args[3] != "-id" {
-		return "", false
-	}
-	return args[4], true
+	return len(args) > 4 && args[1] == "-namespace" && args[2] == d.name && args[3] == "-id"
 }

@@ -1,0 +1,196 @@
+package e2e
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/envworker/envworker/e2e/rig"
+	"github.com/envworker/envworker/sandbox"
+)
+
+// killOwn ends those of the stack's processes whose program has that name, and waits until they have gone.
+func killOwn(t *testing.T, stack *rig.Stack, name string) {
+	t.Helper()
+	pids := rig.Processes(stack.Worker.StateDir, name)
+	if len(pids) == 0 {
+		t.Fatalf("there is no %s", name)
+	}
+	for _, pid := range pids {
+		_ = syscall.Kill(pid, syscall.SIGKILL) // a warm one may have gone
+	}
+	rig.Eventually(t, "the end of "+name, func() bool {
+		return !slices.ContainsFunc(rig.Processes(stack.Worker.StateDir, name), func(pid int) bool { return slices.Contains(pids, pid) })
+	})
+}
+
+// killSandboxes returns once the worker has noticed.
+func killSandboxes(t *testing.T, stack *rig.Stack) {
+	t.Helper()
+	killOwn(t, stack, "/guest")
+	rig.Eventually(t, "the worker to notice", func() bool {
+		workers, _ := stack.Hub.Client.Workers(t.Context())
+		return len(workers) == 1 && workers[0].Awake == 0
+	})
+}
+
+const untilGo = "echo x >>count; until [[ -e go ]]; do sleep 0.01; done; echo finished"
+
+func TestKilledOrUpgradedWorkerTakesItsSandboxesBack(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "sandbox: {warm: 1}\nlifecycle: {freeze_after: 200ms}")
+	w, busy, frozen := stack.Worker, stack.Session(t), stack.Session(t)
+	frozen.Must("V=kept; sleep 600 >/dev/null & job=$!")
+	answered := busy.Begin(rig.BashCall("answered", "echo $RANDOM$RANDOM"))().Text()
+	inFlight := busy.Begin(rig.BashCall("in-flight", untilGo))
+	busy.AwaitFile("count")
+	awaitState(t, stack, frozen, "frozen")
+	w.Kill()
+
+	// Bytes after the end of a program change its version, and nothing else.
+	upgraded := rig.TempDir(t)
+	for _, name := range []string{"envworker", "envworker-guest", "envworker-shim"} {
+		program, err := os.ReadFile(filepath.Join(filepath.Dir(rig.Binary(t)), name))
+		rig.Check(t, err)
+		syscall.ForkLock.RLock() // a child forked now would hold the file open for writing
+		err = os.WriteFile(filepath.Join(upgraded, name), append(program, 0), 0o755)
+		syscall.ForkLock.RUnlock()
+		rig.Check(t, err)
+	}
+	cmd := w.Command("run")
+	cmd.Path = filepath.Join(upgraded, "envworker")
+	w.Process = rig.Start(t, cmd)
+
+	busy.Tool("write", rig.Input{"file_path": "go", "content": ""})
+	if result := inFlight(); result.IsError || result.Text() != "finished\n" {
+		t.Errorf("the call in flight gave %s", result.Text())
+	}
+	busy.Expect("cat count", "x")
+	if again := busy.Begin(rig.BashCall("answered", "echo $RANDOM$RANDOM"))().Text(); again != answered {
+		t.Errorf("the result was %s, and is now %s", answered, again)
+	}
+	frozen.Expect("kill -0 $job && echo $V", "kept")
+	writeRunRead(t, stack.Session(t))
+	if versions, _ := os.ReadDir(filepath.Join(w.StateDir, "bin")); len(versions) != 2 {
+		t.Errorf("the versions are %v", versions)
+	}
+}
+
+func TestDeathOfContainerdAShimOrAGuest(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "sandbox: {warm: 0}")
+	s := stack.Session(t)
+	s.Must("V=kept; echo file >f")
+	killOwn(t, stack, sandbox.DaemonName)
+	s.Expect("echo $V", "kept")
+	writeRunRead(t, stack.Session(t))
+
+	for i, victim := range []string{"/guest", "envworker-shim"} {
+		call := rig.BashCall(fmt.Sprint("cut", i), untilGo)
+		inFlight := s.Begin(call)
+		s.AwaitFile("count")
+		killOwn(t, stack, victim)
+		wantFailure(t, inFlight(), "may have run in part", "Files are kept", "variables")
+		wantFailure(t, s.Begin(call)(), "may have run in part")
+		s.Expect("cat f count; rm count; echo ${V-gone}", "file\nx\ngone")
+	}
+}
+
+func TestFilesOutlastAReboot(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "sandbox: {warm: 0}")
+	w, s := stack.Worker, stack.Session(t)
+	s.Must("echo file >f")
+	inFlight := s.Begin(rig.BashCall("cut", untilGo))
+	s.AwaitFile("count")
+
+	// A reboot ends every process, empties /run and changes the boot's ID.
+	w.Kill()
+	rig.Eventually(t, "the end of containerd", func() bool { return len(rig.Processes(w.StateDir, sandbox.DaemonName)) == 0 })
+	killOwn(t, stack, "")
+	rig.Check(t, os.RemoveAll(sandbox.RunDirOf(w.StateDir)))
+	path := filepath.Join(w.StateDir, "sessions", s.ID, "session.json")
+	record, err := os.ReadFile(path)
+	rig.Check(t, err)
+	rig.Check(t, os.WriteFile(path, bytes.ReplaceAll(record, []byte(sandbox.BootID()), []byte("earlier")), 0o600))
+
+	w.Start()
+	wantFailure(t, inFlight(), "host restarted", "may have run", "not run again")
+	s.Expect("cat f count", "file\nx")
+}
+
+func TestStalledGuestCostsOnlyItsOwnSession(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "sandbox: {warm: 0}\nlifecycle: {max_background: 1s}")
+	stalled, neighbour := stack.Session(t), stack.Session(t)
+	stalled.Must("echo file >f")
+	for _, pid := range rig.Processes(stack.Worker.StateDir, "/guest") {
+		_ = syscall.Kill(pid, syscall.SIGSTOP) // the trial sandbox may have gone
+	}
+	stuck := stalled.Begin(rig.BashCall("", "true # "+strings.Repeat("too much for the socket ", 100_000)))
+	writeRunRead(t, neighbour)
+	wantFailure(t, stuck(), "did not answer", "Files are kept")
+	stalled.Expect("cat f", "file")
+}
+
+func TestDrainGivesCallsTimeAndLeavesTheSandboxes(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "drain: 3s\nsandbox: {warm: 1}")
+	w, quick, slow := stack.Worker, stack.Session(t), stack.Session(t)
+	quick.Must("V=kept")
+	overdue := slow.Begin(rig.BashCall("", "echo so far; "+untilGo))
+	slow.AwaitFile("count")
+	inTime := quick.Begin(rig.BashCall("", "touch begun; sleep 1; echo finished"))
+	quick.AwaitFile("begun")
+	w.Signal(syscall.SIGTERM)
+	w.Await("draining")
+	late := quick.Begin(rig.BashCall("", "echo $V"))
+	if got := inTime().Text(); got != "finished\n" {
+		t.Errorf("the quick call gave %s", got)
+	}
+	wantFailure(t, overdue(), "so far", "shutting down")
+	if code := w.Wait(); code != 0 {
+		t.Errorf("exit code %d", code)
+	}
+	if guests := rig.Processes(w.StateDir, "/guest"); len(guests) != 2 {
+		t.Errorf("%d guests are left for 2 sessions", len(guests))
+	}
+	w.Configure("drain: 1h")
+	w.Start()
+	if got := late().Text(); got != "kept\n" {
+		t.Errorf("the call that came during the drain gave %s", got)
+	}
+
+	// A second signal does not wait, and loses nothing.
+	slow.Must("rm count")
+	inFlight := slow.Begin(rig.BashCall("", untilGo))
+	slow.AwaitFile("count")
+	w.Signal(syscall.SIGTERM)
+	w.Await("draining")
+	w.Stop()
+	w.Start()
+	slow.Tool("write", rig.Input{"file_path": "go", "content": ""})
+	if got := inFlight().Text(); got != "finished\n" {
+		t.Errorf("the call in flight gave %s", got)
+	}
+}
+
+func TestStateDirectoryHasOneWorkerAndAKnownFormat(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "sandbox: {warm: 0}")
+	w, s := stack.Worker, stack.Session(t)
+	s.Must("true")
+	for _, args := range [][]string{{"run"}, {"purge", "--yes"}} {
+		output, _ := rig.Run(t, w.Command(args...))
+		rig.Contains(t, output, fmt.Sprint("in use by process ", w.PID))
+	}
+	w.Stop()
+	rig.Check(t, os.WriteFile(filepath.Join(w.StateDir, "sessions", s.ID, "session.json"), []byte(`{"version": 2}`), 0o600))
+	output, _ := rig.Run(t, w.Command("run"))
+	rig.Contains(t, output, "has format 2", "newer envworker")
+}
