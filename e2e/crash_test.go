@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -122,6 +123,23 @@ func TestFilesOutlastAReboot(t *testing.T) {
 	w.Start()
 	wantFailure(t, inFlight(), "host restarted", "may have run", "not run again")
 	s.Expect("cat f count", "file\nx")
+}
+
+func TestDamagedDiskIsRepaired(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "sandbox: {warm: 0, disk: 64MiB}")
+	damaged, blank := stack.Session(t), stack.Session(t)
+	damaged.Must("echo file >f")
+	blank.Must("true")
+	killSandboxes(t, stack)
+	disk := func(s *rig.Session) string { return filepath.Join(stack.Worker.StateDir, "sessions", s.ID, "disk.img") }
+	if output, code := rig.Run(t, exec.Command("debugfs", "-w", "-R", "set_bg 0 checksum 1", disk(damaged))); code != 0 {
+		t.Fatal(output)
+	}
+	rig.Contains(t, damaged.Must("cat f; echo more | tee g"), "file\nmore")
+	// A crash of the host can leave a file that was never written out.
+	rig.Check(t, os.Truncate(disk(blank), 0))
+	writeRunRead(t, blank)
 }
 
 func TestStalledGuestCostsOnlyItsOwnSession(t *testing.T) {

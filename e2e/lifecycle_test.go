@@ -27,6 +27,14 @@ func awaitState(t *testing.T, stack *rig.Stack, s *rig.Session, state string) {
 	rig.Eventually(t, "the state "+state, func() bool { return stateOf(t, stack, s) == state })
 }
 
+func awaitNoRoom(t *testing.T, stack *rig.Stack, reason string) {
+	t.Helper()
+	rig.Eventually(t, "no room because of "+reason, func() bool {
+		workers, _ := stack.Hub.Client.Workers(t.Context())
+		return len(workers) == 1 && workers[0].Room == 0 && strings.Contains(workers[0].Reason, reason)
+	})
+}
+
 func reload(t *testing.T, stack *rig.Stack, config string) {
 	t.Helper()
 	if !stack.Worker.Reload(config) {
@@ -53,9 +61,10 @@ func TestSessionIsFrozenThenStoppedThenDeleted(t *testing.T) {
 
 	reload(t, stack, config+"  delete_after: 400ms")
 	awaitState(t, stack, s, "")
-	if left, _ := os.ReadDir(filepath.Join(stack.Worker.StateDir, "sessions")); len(left) > 0 {
-		t.Errorf("left: %v", left)
-	}
+	rig.Eventually(t, "its files to go", func() bool {
+		left, err := os.ReadDir(filepath.Join(stack.Worker.StateDir, "sessions"))
+		return err == nil && len(left) == 0
+	})
 	if _, err := s.Call(t.Context(), rig.BashCall("", "true")); link.TypeOf(err) != link.NotFound {
 		t.Errorf("a call: %v", err)
 	}
@@ -93,10 +102,7 @@ func TestAtCapacityIdleSessionsMakeRoomAndOthersWait(t *testing.T) {
 	busy := second.Begin(rig.BashCall("", "touch begun; until [[ -e stop ]]; do sleep 0.01; done; date +%s%N"))
 	second.AwaitFile("begun")
 	waiting := first.Begin(rig.BashCall("", "date +%s%N; echo $V"))
-	rig.Eventually(t, "no room", func() bool {
-		workers, _ := stack.Hub.Client.Workers(t.Context())
-		return len(workers) == 1 && workers[0].Room == 0 && strings.Contains(workers[0].Reason, "max_sessions")
-	})
+	awaitNoRoom(t, stack, "max_sessions")
 	second.Tool("write", rig.Input{"file_path": "stop", "content": ""})
 	if ended, began := busy().Text(), waiting().Text(); began < ended || !strings.HasSuffix(began, "first\n") {
 		t.Errorf("the place was free at %s, and the waiting call gave %s", ended, began)

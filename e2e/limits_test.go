@@ -4,11 +4,9 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"testing"
 
 	"github.com/envworker/envworker/e2e/rig"
-	"github.com/envworker/envworker/link"
 	"github.com/envworker/envworker/tools"
 )
 
@@ -25,7 +23,9 @@ func withNeighbour(t *testing.T) *rig.Session {
 	t.Parallel()
 	s, neighbour := rig.Shared().Session(t), rig.Shared().Session(t)
 	neighbour.Must("V=kept")
-	t.Cleanup(func() { neighbour.Expect("head -c 20M /dev/zero | tee f | tail -n 1 | wc -c; echo $V", "20971520\nkept") })
+	t.Cleanup(func() {
+		neighbour.Expect("head -c 20M /dev/zero | tee f | tail -n 1 | wc -c; echo $V", "20971520\nkept")
+	})
 	return s
 }
 
@@ -46,7 +46,7 @@ func TestProcessLimitHoldsAFlood(t *testing.T) {
 	wantFailure(t, s.Tool("bash", rig.Input{"command": "f() { f | f & }; f 2>/dev/null; read -t 60 <> <(:)", "timeout_ms": 1500}), "timed out")
 	s.Tool("bash", rig.Input{"restart": true})
 	s.Expect("ls -d /proc/[0-9]* >n; wc -l <n", "2")
-	s.Bash("sleep 600 & kill -9 -1")
+	s.Bash("sleep 600 & kill -9 -1; wait")
 	s.Expect("echo on", "on")
 }
 
@@ -100,9 +100,7 @@ func TestLowHostDiskPausesWritersAndLosesNothing(t *testing.T) {
 	wantFailure(t, writer.Bash("for i in $(seq 500); do "+chunk+" >$i && echo $i >>confirmed; sleep 0.01; done"), "paused", "disk_reserve")
 	wantFailure(t, writer.Bash("true"), "did not run", "disk_reserve")
 	reader.Expect("cat f", "kept")
-	if _, err := hub.Client.Create(t.Context(), link.CreateRequest{}); err == nil || !strings.Contains(err.Error(), "disk_reserve") {
-		t.Errorf("a new session: %v", err)
-	}
+	awaitNoRoom(t, stack, "disk_reserve")
 
 	shell("rm small/ballast")
 	w.Await("the disk has room again")

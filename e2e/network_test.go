@@ -138,7 +138,7 @@ profiles:
 			curl -fsSi -H "Authorization: Bearer $GIT_TOKEN" https://git.example.com:$HTTPS/echo | tee echoed`)
 		rig.Contains(t, seen, egress.Placeholder("GIT_TOKEN"), "genuine=true Bearer ****", "Echo: Bearer [secret]")
 		s.Expect(`tail -1 echoed | cut -d' ' -f4 | grep -c '\*\*\*\*'`, "1") // in base64 too
-		for _, host := range []string{"wiki", "mirror"} {                     // the second has a secret of its own
+		for _, host := range []string{"wiki", "mirror"} {                    // the second has a secret of its own
 			s.Expect(`curl -fsS -H "Authorization: Bearer $GIT_TOKEN" https://`+host+`.example.com:$HTTPS/echo | cut -d' ' -f1`, "genuine=false")
 		}
 		networkRefused(t, s, `curl -sS --fail-with-body -H "Host: wiki.example.com" https://git.example.com:$HTTPS`, "Host header")

@@ -60,7 +60,7 @@ func (w *policyWeb) ServeHTTP(out http.ResponseWriter, r *http.Request) {
 	case "/pdf":
 		_, _ = out.Write([]byte(policyPDF))
 	case "/secret.pdf":
-		_, _ = out.Write([]byte(policyPDF+"% "+policySecret))
+		_, _ = out.Write([]byte(policyPDF + "% " + policySecret))
 	case "/search":
 		w.requests.Store("query "+r.FormValue("q"), true)
 		var results []map[string]string

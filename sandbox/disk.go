@@ -123,9 +123,19 @@ func mountDisk(ctx context.Context, path string) (*os.File, error) {
 		return nil, err
 	}
 	defer disk.Close()
-	if err := repair(ctx, disk); err != nil {
+	var mounted *os.File
+	if !hasErrors(disk) {
+		if mounted, err = mountLoop(disk); !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.EUCLEAN) && !errors.Is(err, unix.EBADMSG) {
+			return mounted, err
+		}
+	}
+	if err := repair(ctx, disk.Name()); err != nil {
 		return nil, err
 	}
+	return mountLoop(disk)
+}
+
+func mountLoop(disk *os.File) (*os.File, error) {
 	loop, err := attachLoop(disk)
 	if err != nil {
 		return nil, fmt.Errorf("attach a loop device: %w (the host needs the loop module: modprobe loop)", err)
@@ -135,16 +145,29 @@ func mountDisk(ctx context.Context, path string) (*os.File, error) {
 		"source="+loop.Name(), "discard", "noinit_itable", "no_prefetch_block_bitmaps")
 }
 
-// repair runs fsck on a disk in which the kernel has met errors.
-func repair(ctx context.Context, disk *os.File) error {
-	const stateOffset, hasErrors = 1024 + 0x3A, 2
+// hasErrors reports whether the kernel has met errors in a disk.
+func hasErrors(disk *os.File) bool {
+	const stateOffset, errorsSeen = 1024 + 0x3A, 2
 	var state [1]byte
-	if _, err := disk.ReadAt(state[:], stateOffset); err != nil || state[0]&hasErrors == 0 {
-		return err
+	_, _ = disk.ReadAt(state[:], stateOffset) // a disk that cannot be read does not mount either
+	return state[0]&errorsSeen != 0
+}
+
+// isBlank reports whether a disk file is missing, or has no data at all, as when the host crashed just after making it.
+func isBlank(path string) bool {
+	disk, err := os.Open(path)
+	if err != nil {
+		return errors.Is(err, fs.ErrNotExist)
 	}
-	fsck := exec.CommandContext(ctx, "e2fsck", "-y", disk.Name())
+	defer disk.Close()
+	_, err = disk.Seek(0, unix.SEEK_DATA)
+	return errors.Is(err, unix.ENXIO)
+}
+
+func repair(ctx context.Context, path string) error {
+	fsck := exec.CommandContext(ctx, "e2fsck", "-f", "-y", path)
 	if out, err := fsck.CombinedOutput(); err != nil && fsck.ProcessState.ExitCode() != 1 { // 1 is "corrected"
-		return fmt.Errorf("repair %s: %w: %.2000s", disk.Name(), err, out)
+		return fmt.Errorf("repair %s: %w: %.2000s", path, err, out)
 	}
 	return nil
 }

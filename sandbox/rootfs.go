@@ -17,6 +17,8 @@ import (
 // an ID there, and it must be one that the sandbox lacks.
 const mounterID = 1<<31 - 2
 
+const ballastBytes = 256 << 10
+
 // staging is where a sandbox's file systems are put together for the OCI runtime. It is unmounted as soon as the
 // sandbox exists. From then on only the sandbox holds the mounts, so they cannot leak, and the host's mount table
 // (which each new sandbox copies) does not grow.
@@ -49,7 +51,9 @@ func (s staging) assemble(ctx context.Context, spec Spec, ids idRange, guest str
 	if err := s.attach("disk", disk, userns); err != nil {
 		return err
 	}
-	// The sandbox never sees the top of its disk, so it cannot have replaced these.
+	// The sandbox never sees the top of its disk, so it cannot have replaced what is there.
+	_ = os.Remove(s.path("disk", "ballast")) // a new disk has none
+	defer s.keepBallast()
 	for name, owner := range map[string][2]uint32{"upper": {}, "work": {}, "workspace": {spec.Image.uid, spec.Image.gid}} {
 		if err := s.ownedDir(name, int(ids)+int(owner[0]), int(ids)+int(owner[1])); err != nil {
 			return err
@@ -76,6 +80,15 @@ func (s staging) assemble(ctx context.Context, spec Spec, ids idRange, guest str
 		return fmt.Errorf("mount the root: %w (the host needs the overlay module: modprobe overlay)", err)
 	}
 	return nil
+}
+
+// keepBallast sets space aside for the next mount: on a full disk an overlay cannot make its work directory, and is then
+// read-only, so nothing could be deleted.
+func (s staging) keepBallast() {
+	if file, err := os.OpenFile(s.path("disk", "ballast"), os.O_WRONLY|os.O_CREATE, 0o600); err == nil {
+		_ = unix.Fallocate(int(file.Fd()), 0, 0, ballastBytes) // it keeps as much as there is
+		_ = file.Close()
+	}
 }
 
 // ownedDir makes a directory at the top of the disk, unless it exists.

@@ -4,6 +4,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -101,12 +102,18 @@ func (r *Runtime) Close() {
 	r.unlock()
 }
 
-// LimitMemory caps the memory of all sandboxes together. Zero is 80% of what the host, or the container that this
-// process is in, has.
-func (r *Runtime) LimitMemory(bytes int64) error {
-	if bytes == 0 {
-		bytes = r.cgroup.hostMemory() / 5 * 4
+// MemoryCap is what a MaxMemory comes to. Zero is 80% of what the host, or the container that this process is in, has.
+func MemoryCap(maxMemory int64) int64 {
+	if maxMemory != 0 {
+		return maxMemory
 	}
+	sibling, _ := parentCgroup("envworker") // without cgroups there is only the host's
+	return cmp.Or(sibling, "/").hostMemory() / 5 * 4
+}
+
+// LimitMemory caps the memory of all sandboxes together, as MaxMemory does.
+func (r *Runtime) LimitMemory(bytes int64) error {
+	bytes = MemoryCap(bytes)
 	if err := r.cgroup.limitMemory(bytes); err != nil {
 		return fmt.Errorf("limit the memory of all sandboxes to %d bytes: %w", bytes, err)
 	}

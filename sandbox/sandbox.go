@@ -6,14 +6,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
@@ -33,7 +31,6 @@ type Sandbox struct {
 	State
 	runtime *Runtime
 	cgroup  cgroup
-	left    sync.Once // its shim group
 }
 
 // State is what the next Runtime needs to adopt a sandbox. It does not change once the sandbox has started.
@@ -82,7 +79,7 @@ func (r *Runtime) Create(ctx context.Context, spec Spec) (_ *Sandbox, err error)
 	var both errgroup.Group
 	both.Go(func() error { return s.createContainer(steps, spec, binary) })
 	both.Go(func() error {
-		if _, err := os.Stat(spec.DiskFile); errors.Is(err, fs.ErrNotExist) {
+		if isBlank(spec.DiskFile) {
 			if err := r.disks.create(steps, spec.DiskFile, spec.DiskSize); err != nil {
 				return fmt.Errorf("make the sandbox's disk: %w", err)
 			}
@@ -198,15 +195,15 @@ func (s *Sandbox) Disk() (used int64, full bool) {
 }
 
 // Destroy ends the processes and removes all but the disk file. It goes on when ctx is cancelled, and past any piece
-// that is missing.
+// that is missing. Call it once.
 func (s *Sandbox) Destroy(ctx context.Context) error {
 	ctx, cancel := detached(ctx)
 	defer cancel()
-	s.left.Do(func() { s.runtime.shims.leave(s.Shim) })
 	if err := s.cgroup.kill(ctx); err != nil {
 		return fmt.Errorf("end the processes of sandbox %s: %w", s.ID, err)
 	}
-	if err := errors.Join(s.deleteContainer(ctx), s.staging().remove(), s.cgroup.remove(ctx)); err != nil {
+	err := s.runtime.shims.leave(s.Shim, func() error { return s.deleteContainer(ctx) })
+	if err := errors.Join(err, s.staging().remove(), s.cgroup.remove(ctx)); err != nil {
 		return fmt.Errorf("remove sandbox %s: %w", s.ID, err)
 	}
 	return errors.Join(os.RemoveAll(s.dir()), os.RemoveAll(filepath.Join(s.runtime.run, "runc", s.runtime.name, s.ID)), s.IDs.release(s.dir()))

@@ -27,36 +27,40 @@ type shimGroups struct {
 type shimGroup struct {
 	name    string
 	members int
-	busy    bool // a shim makes one container at a time, so the next goes to another
+	// A shim makes one container at a time, and exits with its last one even if another is on the way. So this is
+	// locked while a container is made, and read-locked while one is deleted.
+	turn sync.RWMutex
 }
 
 // join picks a group for a new sandbox. The caller calls created when its container is, or has failed.
 func (g *shimGroups) join(id string) (name string, created func()) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	i := slices.IndexFunc(g.groups, func(group *shimGroup) bool { return !group.busy && group.members < sandboxesPerShim })
+	i := slices.IndexFunc(g.groups, func(group *shimGroup) bool { return group.members < sandboxesPerShim && group.turn.TryLock() })
 	if i < 0 {
 		i, g.groups = len(g.groups), append(g.groups, &shimGroup{name: id})
+		g.groups[i].turn.Lock()
 	}
-	group := g.groups[i]
-	group.members, group.busy = group.members+1, true
-	return group.name, func() {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		group.busy = false
-	}
+	g.groups[i].members++
+	return g.groups[i].name, g.groups[i].turn.Unlock
 }
 
-// leave is called before a container is deleted. A shim exits with its last container, so that group is not used again.
-func (g *shimGroups) leave(name string) {
+// leave calls remove, which deletes a member's container. A group that loses its last is not used again.
+func (g *shimGroups) leave(name string, remove func() error) error {
 	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.groups = slices.DeleteFunc(g.groups, func(group *shimGroup) bool {
-		if group.name == name {
-			group.members--
-		}
-		return group.members == 0
-	})
+	i := slices.IndexFunc(g.groups, func(group *shimGroup) bool { return group.name == name })
+	if i < 0 { // an earlier process's
+		g.mu.Unlock()
+		return remove()
+	}
+	group := g.groups[i]
+	if group.members--; group.members == 0 {
+		g.groups = slices.Delete(g.groups, i, i+1)
+	}
+	g.mu.Unlock()
+	group.turn.RLock()
+	defer group.turn.RUnlock()
+	return remove()
 }
 
 // killShims ends the shims of this state directory, other than the parents of the given sandboxes.

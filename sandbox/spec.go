@@ -79,6 +79,7 @@ func (s *Sandbox) ociSpec(ctx context.Context, spec Spec) (*oci.Spec, error) {
 	out.Process.User = specs.User{UID: spec.Image.uid, GID: spec.Image.gid, AdditionalGids: spec.Image.groups, Umask: new(uint32(0o022))}
 	out.Process.Rlimits = []specs.POSIXRlimit{{Type: "RLIMIT_CORE"}} // a core pattern can pipe to a program on the host
 	out.Mounts = s.mounts(spec)
+	out.Linux.ReadonlyPaths = append(out.Linux.ReadonlyPaths, "/sys/fs/cgroup") // on v1, runc leaves a writable tmpfs there
 	out.Linux.Sysctl = map[string]string{"net.ipv4.ip_unprivileged_port_start": "0"}
 	out.Linux.Seccomp = seccomp.DefaultProfile(out)
 	// Each further architecture is more kernel within reach, and as long again to compile.

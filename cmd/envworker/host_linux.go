@@ -12,6 +12,7 @@ func hostCommands(g *globals) []*cobra.Command {
 	return append([]*cobra.Command{
 		runCommand(g),
 		devCommand(g),
+		doctorCommand(g),
 		purgeCommand(g),
 	}, operatorCommands(g)...)
 }

@@ -110,8 +110,13 @@ func (w *Worker) relieve() bool {
 func (w *Worker) expire(ctx context.Context) {
 	var pruned time.Time
 	for {
-		times := w.settings.Load().Lifecycle
-		if !sleep(ctx, pace(min(times.DeleteAfter, times.DeleteEndedAfter), time.Minute)) {
+		settings := w.settings.Load()
+		times := settings.Lifecycle
+		select {
+		case <-time.After(pace(min(times.DeleteAfter, times.DeleteEndedAfter), time.Minute)):
+		case <-settings.replaced:
+			continue
+		case <-ctx.Done():
 			return
 		}
 		for _, s := range w.allSessions() {

@@ -72,6 +72,7 @@ type settings struct {
 	Config
 	profiles map[string]*profile
 	masker   *mask.Masker
+	replaced chan struct{} // closed by the next Reload
 }
 
 // New locks the state directory, takes back the sandboxes that an earlier worker left, and proves that it can start one.
@@ -128,7 +129,7 @@ func New(ctx context.Context, config Config, log *slog.Logger) (_ *Worker, err e
 }
 
 func newSettings(config Config) *settings {
-	s := &settings{Config: config, profiles: map[string]*profile{}, masker: mask.New(config.Secrets)}
+	s := &settings{Config: config, profiles: map[string]*profile{}, masker: mask.New(config.Secrets), replaced: make(chan struct{})}
 	for name, p := range config.Profiles {
 		s.profiles[name] = &profile{Profile: p, name: name, preparing: make(chan struct{}, 1)}
 	}
@@ -184,7 +185,7 @@ func (w *Worker) Reload(ctx context.Context, config Config) error {
 	if err != nil {
 		return errors.Join(err, w.runtime.LimitMemory(old.Runtime.MaxMemory), w.discard(proof))
 	}
-	w.settings.Store(fresh)
+	close(w.settings.Swap(fresh).replaced)
 	w.mu.Lock()
 	w.warm = append(w.warm, proof)
 	w.changeLocked()
