@@ -118,7 +118,7 @@ func (f *storeFleet) objects() string {
 
 const (
 	storeMovedNote = "moved to another worker. Files in /workspace, HOME and /mnt/session/tool_outputs came along. Running processes"
-	storeDescribe  = `find /workspace "$HOME" /mnt/session/tool_outputs -mindepth 1 -path '*/mounted' -prune -o -printf '%p %y %m %U:%G %n %T@ %l\n' \
+	storeDescribe  = `find /workspace "$HOME" /mnt/session/tool_outputs -mindepth 1 -path /workspace/in -prune -o -printf '%p %y %m %U:%G %n %T@ %l\n' \
 		-type f -exec cksum {} + | sort`
 )
 
