@@ -103,7 +103,7 @@ func policyAudit(t *testing.T, stack *rig.Stack, s *rig.Session, callID string) 
 	for line := range strings.Lines(string(data)) {
 		var e audit.Entry
 		if json.Unmarshal([]byte(line), &e) == nil && e.Session == s.ID && e.Call == callID {
-			lines = append(lines, strings.Join(strings.Fields(fmt.Sprintln(e.Type, e.Action, e.Target, e.Rule, e.Detail, string(e.Input))), " "))
+			lines = append(lines, strings.Join(strings.Fields(fmt.Sprintln(e.Type, e.Action, e.Target, e.Rule, e.Address, e.Detail, string(e.Input))), " "))
 		}
 	}
 	return strings.Join(lines, "\n")

@@ -123,6 +123,11 @@ func (n *network) serve(conn *net.UnixConn) {
 func (n *network) record(e egress.Event) error {
 	event := n.session.Event(audit.Network)
 	event.Call, event.Thread = n.session.soleCommand()
+	return n.session.recordEgress(event, e)
+}
+
+// recordEgress adds what the gate decided to an event, and writes that.
+func (s *Session) recordEgress(event audit.Event, e egress.Event) error {
 	event.Action, event.Target, event.Rule = "allow", e.Host, e.Rule
 	if e.Port != 0 {
 		event.Target = net.JoinHostPort(e.Host, strconv.Itoa(int(e.Port)))
@@ -138,8 +143,8 @@ func (n *network) record(e egress.Event) error {
 	case len(e.Secrets) > 0:
 		event.Type, event.Action, event.Secret = audit.Secret, "", strings.Join(e.Secrets, ",")
 	}
-	if err := n.w.audit.Record(event); err != nil {
-		n.session.log.Error("cannot write the audit log", "error", err)
+	if err := s.w.audit.Record(event); err != nil {
+		s.log.Error("cannot write the audit log", "error", err)
 		return errors.New("the worker cannot write its audit log")
 	}
 	return nil

@@ -66,7 +66,7 @@ func (c webCall) fetch(ctx context.Context) tools.Result {
 	permit := func(target *url.URL) error {
 		err := c.permit(target)
 		if err != nil {
-			_ = c.record("deny", addressOf(target), "", err.Error()) // nothing goes out either way
+			c.refuse(target, err)
 		}
 		return err
 	}
@@ -77,10 +77,10 @@ func (c webCall) fetch(ctx context.Context) tools.Result {
 func (c webCall) search(ctx context.Context, searcher *web.Searcher) tools.Result {
 	// A query would leave the network, though none of its results could be shown.
 	if err := c.nowhere(); err != nil {
-		_ = c.record("deny", addressOf(searcher.Address()), "", err.Error())
+		c.refuse(searcher.Address(), err)
 		return tools.Errorf("%v: %v", web.ErrNotAllowed, err)
 	}
-	if err := c.record("allow", addressOf(searcher.Address()), "web_search.url", ""); err != nil {
+	if err := c.record(addressOf(searcher.Address()), egress.Event{Rule: "web_search.url"}); err != nil {
 		return tools.Errorf("unavailable: %v", err)
 	}
 	return searcher.Search(ctx, c.Input, web.SearchOptions{Permit: c.permit, Mask: c.mask, Location: c.grant.Location})
@@ -107,29 +107,28 @@ func addressOf(target *url.URL) string {
 // dial records the gate's decision before any byte is sent.
 func (c webCall) dial(ctx context.Context, _, address string) (net.Conn, error) {
 	conn, event := c.gate.Dial(ctx, address)
-	if _, refused := errors.AsType[*egress.Refusal](event.Err); refused {
-		_ = c.record("deny", address, "", event.Err.Error())
+	err := c.record(address, event)
+	switch _, refused := errors.AsType[*egress.Refusal](event.Err); {
+	case refused:
 		return nil, fmt.Errorf("%w: %w", web.ErrNotAllowed, event.Err)
-	} else if event.Err != nil {
-		_ = c.record("allow", address, event.Rule, event.Err.Error())
+	case event.Err != nil:
 		return nil, fmt.Errorf("%s is allowed, but the connection failed: %w", address, event.Err)
-	}
-	var dialled string
-	if event.Address.IsValid() {
-		dialled = event.Address.String()
-	}
-	if err := c.record("allow", address, event.Rule, dialled); err != nil {
+	case err != nil:
 		conn.Close()
 		return nil, err
 	}
 	return conn, nil
 }
 
-func (c webCall) record(action, target, rule, detail string) error {
-	event := c.s.callEvent(audit.Network, c.Call)
-	event.Action, event.Target, event.Rule, event.Detail = action, c.mask(target), rule, c.mask(detail) // a page chooses its redirects
-	if err := c.s.w.audit.Record(event); err != nil {
-		return fmt.Errorf("the worker cannot write its audit log: %w", err)
+// refuse records why a URL is not reached. If that fails, nothing goes out all the same.
+func (c webCall) refuse(target *url.URL, why error) {
+	if _, ok := errors.AsType[*egress.Refusal](why); !ok {
+		why = &egress.Refusal{Reason: c.mask(why.Error())}
 	}
-	return nil
+	_ = c.record(addressOf(target), egress.Event{Err: why})
+}
+
+func (c webCall) record(address string, event egress.Event) error {
+	event.Host, event.Port = c.mask(address), 0 // a page chooses where it redirects
+	return c.s.recordEgress(c.s.callEvent(audit.Network, c.Call), event)
 }
