@@ -44,3 +44,10 @@ test-packages: linux
 e2e/npm/node_modules: e2e/npm/package.json | test-packages
 	npm install --prefix e2e/npm --no-audit --no-fund --ignore-scripts
 	touch $@
+
+# For a smaller run, or another: make soak SESSIONS=20 SEED=7
+SESSIONS ?= 200
+SEED ?= 1
+.PHONY: soak
+soak: linux build .cache/debian.tar
+	$(e2e) -tags soak -timeout 1h -v ./e2e -run '^TestSoak$$' -soak.sessions $(SESSIONS) -soak.seed $(SEED)

@@ -53,7 +53,7 @@ func (s *Session) webTool(call tools.Call, grant toolset.Grant) (outsideTool, er
 	if call.Name == web.SearchName && settings.Search == nil {
 		return nil, errors.New("this worker does not offer web_search, because its config has no web_search.url")
 	}
-	c := webCall{Call: call, s: s, gate: p.Gate, grant: grant, mask: s.w.masker().String}
+	c := webCall{Call: call, s: s, gate: p.Gate, grant: grant, mask: s.w.mask}
 	return func(ctx context.Context) tools.Result {
 		if call.Name == web.SearchName {
 			return s.w.masked(c.search(ctx, settings.Search))
