@@ -28,6 +28,9 @@ var decoding sync.Mutex
 
 func fitImage(mediaType string, data []byte, memory int64) (tools.Block, string, error) {
 	const damaged = "the image cannot be decoded (%w); make it again, or convert it to PNG"
+	if mediaType == "image/png" {
+		data = mendPNG(data)
+	}
 	config, _, err := image.DecodeConfig(bytes.NewReader(data))
 	if err != nil {
 		return tools.Block{}, "", fmt.Errorf(damaged, err)
