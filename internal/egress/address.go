@@ -39,9 +39,9 @@ var (
 	)
 	privateRanges = prefixes(
 		"10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", // RFC 1918
-		"100.64.0.0/10", // carrier NAT and overlay networks (RFC 6598)
-		"198.18.0.0/15", // benchmarking (RFC 2544)
-		"240.0.0.0/4",   // reserved, and used inside some clouds
+		"100.64.0.0/10",                                                                   // carrier NAT and overlay networks (RFC 6598)
+		"198.18.0.0/15",                                                                   // benchmarking (RFC 2544)
+		"240.0.0.0/4",                                                                     // reserved, and used inside some clouds
 		"192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24", "2001:db8::/32", "3fff::/20", // documentation
 	)
 	globalIPv6 = netip.MustParsePrefix("2000::/3")

@@ -16,7 +16,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/containerd/continuity"
+	"github.com/envworker/envworker/internal/durable"
 )
 
 const (
@@ -39,7 +39,7 @@ func OpenAuthority(path string) (*Authority, error) {
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		if data, err = newRoot(); err == nil {
-			err = continuity.AtomicWriteFile(path, data, 0o600)
+			err = durable.Write(path, data)
 		}
 	}
 	if err != nil {
