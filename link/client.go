@@ -234,7 +234,7 @@ func dial(ctx context.Context, config *ClientConfig) (*websocket.Conn, error) {
 	}
 	dialer := websocket.Dialer{
 		Proxy: config.Proxy, TLSClientConfig: config.TLS.Clone(), Subprotocols: []string{Subprotocol},
-		ReadBufferSize: pieceBytes, WriteBufferSize: pieceBytes,
+		WriteBufferSize: pieceBytes,
 	}
 	if dialer.Proxy == nil {
 		dialer.Proxy = http.ProxyFromEnvironment

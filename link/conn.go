@@ -1,6 +1,7 @@
 package link
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -22,8 +23,8 @@ const (
 
 	handshakeTimeout = 30 * time.Second
 	closeTimeout     = time.Second
-	// pieceBytes is how much is written under one deadline, so that a large frame can cross a slow path.
-	pieceBytes = 32 << 10
+	// pieceBytes is how much is written under one deadline, so that a large frame can cross a slow path. It holds a data frame.
+	pieceBytes = chunkBytes + 1<<10
 )
 
 // errLost is the cause of every request that a connection leaves unanswered.
@@ -137,18 +138,31 @@ func (c *conn) write(header, body []byte) error {
 	return w.Close()
 }
 
+// pieces are buffers to read into. A copy goes round a few of them, and leaves no garbage.
+var pieces = sync.Pool{New: func() any { return new([pieceBytes]byte) }}
+
 // receive reads the next frame. An error that wraps errLost ends the connection; any other is about this frame alone.
 func (c *conn) receive() (frame, error) {
-	message, err := c.read()
+	piece := pieces.Get().(*[pieceBytes]byte)
+	message, err := c.read(piece[:])
 	if err != nil {
 		c.close(err)
 		return frame{}, context.Cause(c.ctx)
 	}
-	return parseFrame(message)
+	f, err := parseFrame(message)
+	if f.Type == typeData {
+		f.piece = piece
+		return f, err
+	}
+	if len(message) < pieceBytes {
+		f.body = bytes.Clone(f.body)
+	}
+	pieces.Put(piece)
+	return f, err
 }
 
-// read returns the next message, or of one that is too large just enough to show that.
-func (c *conn) read() ([]byte, error) {
+// read returns the next message, in piece if it is shorter. Of one that is too large it returns just enough to show that.
+func (c *conn) read(piece []byte) ([]byte, error) {
 	if err := c.heard(); err != nil {
 		return nil, err
 	}
@@ -156,7 +170,16 @@ func (c *conn) read() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return io.ReadAll(io.LimitReader(progress{r, c}, maxFrameBytes+1))
+	message := progress{r, c}
+	for size := 0; size < len(piece); { // io.ReadFull would not tell a short message from a broken one
+		n, err := message.Read(piece[size:])
+		if size += n; errors.Is(err, io.EOF) && size < len(piece) {
+			return piece[:size], nil
+		} else if err != nil && !errors.Is(err, io.EOF) {
+			return nil, err
+		}
+	}
+	return io.ReadAll(io.LimitReader(io.MultiReader(bytes.NewReader(piece), message), maxFrameBytes+1))
 }
 
 // progress counts each piece of a message as a sign of life, since pongs cannot overtake a slow one.

@@ -24,6 +24,17 @@ func TestInputArrivesByteForByte(t *testing.T) {
 	}
 }
 
+func TestMessagesOfEverySizeAroundABuffersEnd(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, link.ServerConfig{})
+	for size := 129<<10 - 150; size < 129<<10-50; size++ {
+		input := strings.Repeat(strconv.Itoa(size%9+1), size)
+		if got := <-f.start(strconv.Itoa(size), "echo", input); got != input {
+			t.Fatalf("%d bytes came back as %d: %.100s", size, len(got), got)
+		}
+	}
+}
+
 func TestCutLinkRunsACallOnce(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, link.ServerConfig{})

@@ -27,7 +27,7 @@ type exchange struct {
 
 	inbox   chan frame    // data and the reply, in order
 	unacked chan struct{} // an element for each data frame that is sent and not yet credited
-	unread  []byte        // of the last data frame
+	unread  frame         // what is left of the last data frame
 	ended   bool          // the data's end has been read
 }
 
@@ -106,7 +106,7 @@ func errStalled() error { return Errorf(Unavailable, "the copy made no progress 
 
 // Read reads the peer's data. It ends at an empty data frame or a reply, and a reply's error is its error.
 func (x *exchange) Read(p []byte) (int, error) {
-	if len(x.unread) == 0 && !x.ended {
+	if len(x.unread.body) == 0 && !x.ended {
 		f, err := x.next(time.After(maxStall))
 		if err != nil {
 			return 0, err
@@ -115,7 +115,7 @@ func (x *exchange) Read(p []byte) (int, error) {
 			return 0, f.Error
 		}
 		if x.ended = f.Type != typeData || len(f.body) == 0; !x.ended {
-			x.unread = f.body
+			x.unread = f
 			if err := x.conn.send(frame{Type: typeCredit, ID: x.id}); err != nil {
 				return 0, err
 			}
@@ -124,8 +124,10 @@ func (x *exchange) Read(p []byte) (int, error) {
 	if x.ended {
 		return 0, io.EOF
 	}
-	n := copy(p, x.unread)
-	x.unread = x.unread[n:]
+	n := copy(p, x.unread.body)
+	if x.unread.body = x.unread.body[n:]; len(x.unread.body) == 0 {
+		pieces.Put(x.unread.piece)
+	}
 	return n, nil
 }
 

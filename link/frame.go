@@ -61,7 +61,8 @@ type frame struct {
 	Message string `json:"message,omitempty"`
 	Error   *Error `json:"error,omitempty"`
 
-	body []byte
+	body  []byte
+	piece *[pieceBytes]byte // holds the body of a data frame that was received
 }
 
 // challenge is the body of the first frame.

@@ -141,15 +141,14 @@ func (r *RemoteSession) Delete(ctx context.Context) error {
 // Pack writes a tar archive of name, which is relative to the sandbox's directory dir. The name "." is all of dir.
 func (r *RemoteSession) Pack(ctx context.Context, w io.Writer, dir, name string) error {
 	return r.copy(ctx, frame{Type: typePack, Dir: dir, Name: name}, func(x *exchange) error {
-		_, err := io.CopyBuffer(w, x, make([]byte, chunkBytes))
-		return err
+		return copyChunks(w, x)
 	})
 }
 
 // Unpack extracts a tar archive into the sandbox's directory dir, which it makes.
 func (r *RemoteSession) Unpack(ctx context.Context, archive io.Reader, dir string) error {
 	return r.copy(ctx, frame{Type: typeUnpack, Dir: dir}, func(x *exchange) error {
-		_, err := io.CopyBuffer(x, archive, make([]byte, chunkBytes))
+		err := copyChunks(x, archive)
 		if errors.Is(err, errAnswered) {
 			return nil
 		}
@@ -162,6 +161,12 @@ func (r *RemoteSession) Unpack(ctx context.Context, archive io.Reader, dir strin
 		_, err = x.reply()
 		return err
 	})
+}
+
+// copyChunks hides ReadFrom and WriteTo, which would copy in smaller pieces.
+func copyChunks(w io.Writer, r io.Reader) error {
+	_, err := io.CopyBuffer(struct{ io.Writer }{w}, struct{ io.Reader }{r}, make([]byte, chunkBytes))
+	return err
 }
 
 // copy makes a request that streams. It is not sent again, since part of the stream is gone by then.

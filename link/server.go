@@ -141,7 +141,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	upgrader := websocket.Upgrader{
-		Subprotocols: []string{Subprotocol}, ReadBufferSize: pieceBytes, WriteBufferSize: pieceBytes,
+		Subprotocols: []string{Subprotocol}, WriteBufferSize: pieceBytes,
 		Error: func(w http.ResponseWriter, _ *http.Request, _ int, reason error) {
 			WriteError(w, Errorf(Invalid, "%v", reason))
 		},

@@ -19,8 +19,11 @@ import (
 	"github.com/envworker/envworker/tools"
 )
 
-// maxLinks is how many symbolic links a download follows.
-const maxLinks = 16
+const (
+	// maxLinks is how many symbolic links a download follows.
+	maxLinks    = 16
+	streamBytes = 128 << 10
+)
 
 // sandboxPath returns the absolute path that the request names. Only the sandbox gives it a meaning.
 func sandboxPath(r *http.Request) (string, error) {
@@ -86,7 +89,8 @@ func download(ctx context.Context, session *link.RemoteSession, dir, name string
 func stream(w http.ResponseWriter, mediaType string, body io.Reader) {
 	w.Header().Set("Content-Type", mediaType)
 	w.Header().Set("X-Content-Type-Options", "nosniff")
-	if _, err := io.Copy(w, body); err != nil {
+	// The wrappers hide ReadFrom and WriteTo, which would copy in smaller pieces.
+	if _, err := io.CopyBuffer(struct{ io.Writer }{w}, struct{ io.Reader }{body}, make([]byte, streamBytes)); err != nil {
 		panic(http.ErrAbortHandler)
 	}
 }
