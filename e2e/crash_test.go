@@ -82,6 +82,21 @@ func TestKilledOrUpgradedWorkerTakesItsSandboxesBack(t *testing.T) {
 	}
 }
 
+func TestSetUpCommandRunsOnceAndFirstThroughARestart(t *testing.T) {
+	t.Parallel()
+	signals := rig.TempDir(t)
+	stack := rig.NewStack(t, "sandbox: {warm: 0, mounts: {/signals: "+signals+"}, "+
+		"setup: 'echo begun >>steps; until test -e /signals/go; do sleep 0.01; done; sleep 0.5; echo done >>steps'}")
+	first := stack.Session(t).Begin(rig.BashCall("", "cat steps"))
+	rig.Eventually(t, "the set-up command", func() bool { return len(rig.Processes(stack.Worker.StateDir, "sleep")) > 0 })
+	stack.Worker.Kill()
+	stack.Worker.Start()
+	rig.Check(t, os.WriteFile(filepath.Join(signals, "go"), nil, 0o644))
+	if got := first().Text(); got != "begun\ndone\n" {
+		t.Errorf("the first call gave %s", got)
+	}
+}
+
 func TestDeathOfContainerdAShimOrAGuest(t *testing.T) {
 	t.Parallel()
 	stack := rig.NewStack(t, "sandbox: {warm: 0}")

@@ -166,6 +166,9 @@ func (s *Session) see(ctx context.Context, r *run, do func(context.Context, *run
 func (s *Session) conclude(r *run, result tools.Result) tools.Result {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.deleted() { // its directory is going
+		return result
+	}
 	told := s.record.tell(&result)
 	if err := s.journal.Finish(r.ID, result); err != nil {
 		s.log.Error("cannot record a result", "call", r.ID, "error", err)
@@ -236,7 +239,7 @@ func (s *Session) commit(ctx context.Context, r *run, sandbox string) error {
 	event.Input = r.Input
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := context.Cause(ctx); err != nil {
+	if err := cmp.Or(context.Cause(s.life), context.Cause(ctx)); err != nil {
 		return err
 	}
 	if err := s.w.audit.Record(event); err != nil {

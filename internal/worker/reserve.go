@@ -104,7 +104,7 @@ func (w *Worker) checkDisk() (free int64, written map[*box]int64) {
 func (w *Worker) pause(b *box, why error) {
 	w.mu.Lock()
 	s := w.boxes[b]
-	if s == nil || !s.awake {
+	if s == nil || b.Frozen() {
 		w.mu.Unlock()
 		return
 	}

@@ -16,6 +16,7 @@ type residence struct {
 	box      *box        // nil unless it is running or frozen
 	unwatch  func() bool // keeps the end of the box's guest from counting as a loss
 	awake    bool        // it has one of the MaxSessions places
+	ready    bool        // this process has seen the box connected and set up
 	paused   bool        // it was frozen because the host's disk is low
 	changing *change     // nil unless the box is being started, frozen, thawed or stopped
 	users    int         // who need it awake
@@ -67,7 +68,7 @@ func (s *Session) use(ctx context.Context, do func(*box) error) error {
 	defer s.count(&s.users, -1)
 	for {
 		s.w.mu.Lock()
-		if b := s.box; s.changing == nil && s.awake && b.connected() && b.guest.Err() == nil {
+		if b := s.box; s.changing == nil && s.awake && s.ready && b.guest.Err() == nil {
 			s.w.mu.Unlock()
 			return do(b)
 		}
@@ -153,7 +154,7 @@ func (s *Session) moveOut(why string) {
 		s.log.Error("cannot remove all of the sandbox; the next start tries again", "error", err)
 	}
 	s.w.mu.Lock()
-	s.box, s.paused = nil, false
+	s.box, s.ready, s.paused = nil, false, false
 	s.setAwakeLocked(false)
 	s.w.mu.Unlock()
 	s.flush()

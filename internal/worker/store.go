@@ -33,9 +33,6 @@ func (w *Worker) openStore(ctx context.Context, config *store.Config) (err error
 		return err
 	}
 	for _, s := range w.allSessions() {
-		if s.replica().Pending.Name != "" {
-			s.stop(nil, "The worker restarted while it loaded the session's files.") // so that the next wake loads them
-		}
 		s.startSaving()
 	}
 	return nil

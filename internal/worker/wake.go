@@ -53,7 +53,13 @@ func (s *Session) furnish(p *profile) error {
 	if err := s.setUp(p); err != nil {
 		return err
 	}
-	return s.restore()
+	if err := s.restore(); err != nil {
+		return err
+	}
+	s.w.mu.Lock()
+	defer s.w.mu.Unlock()
+	s.ready = true
+	return nil
 }
 
 func (s *Session) thaw() error {
