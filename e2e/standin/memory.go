@@ -22,6 +22,7 @@ type Store struct {
 	service  *Service
 	name     string
 	memories map[string]*memory // by path; guarded by Service.mu
+	sorted   []string           // its paths, or nil after one has come or gone
 }
 
 type memory struct{ id, path, content string }
@@ -49,7 +50,12 @@ func (s *Store) Put(path, content string) {
 func (s *Store) Remove(path string) {
 	s.service.mu.Lock()
 	defer s.service.mu.Unlock()
+	s.removeLocked(path)
+}
+
+func (s *Store) removeLocked(path string) {
 	delete(s.memories, path)
+	s.sorted = nil
 }
 
 // Contents returns every memory by path.
@@ -66,6 +72,7 @@ func (s *Store) Contents() map[string]string {
 func (s *Store) putLocked(path, content string) *memory {
 	if s.memories[path] == nil {
 		s.memories[path] = &memory{id: s.service.newIDLocked("mem"), path: path}
+		s.sorted = nil
 	}
 	s.memories[path].content = content
 	return s.memories[path]
@@ -109,7 +116,10 @@ func (s *Store) list(r *request) reply {
 	if full {
 		most = 20
 	}
-	answer := page(r, slices.Sorted(maps.Keys(s.memories)), most)
+	if s.sorted == nil {
+		s.sorted = slices.Sorted(maps.Keys(s.memories))
+	}
+	answer := page(r, s.sorted, most)
 	if body := answer.body.(object); answer.status == http.StatusOK {
 		memories := []object{}
 		for _, path := range body["data"].([]string) {
@@ -190,6 +200,6 @@ func (s *Store) remove(r *request) reply {
 	if m == nil {
 		return refusal
 	}
-	delete(s.memories, m.path)
+	s.removeLocked(m.path)
 	return ok(object{"type": "memory_deleted", "id": m.id})
 }

@@ -32,31 +32,48 @@ func (dispatcher) InputSchema() anthropic.BetaToolInputSchemaParam {
 	return anthropic.BetaToolInputSchemaParam{}
 }
 
-// Execute runs a call and posts its result. ctx ends when the session no longer waits for the call, or serving ends.
+// Execute returns once the call has been dealt with. The runner starts no other call of that thread meanwhile.
 func (d dispatcher) Execute(ctx context.Context, input json.RawMessage) ([]anthropic.BetaToolResultBlockParamContentUnion, error) {
 	var reference struct{ ID string }
 	if err := json.Unmarshal(input, &reference); err != nil {
 		return nil, err
 	}
-	it := d.item
-	u := it.feed.lookup(reference.ID)
-	if u == nil {
-		return nil, nil // its result has just come in
+	if u := d.item.feed.lookup(reference.ID); u != nil { // or else its result has just come in
+		d.item.begin(u)
+		defer context.AfterFunc(ctx, func() { u.stop(context.Cause(ctx)) })()
+		<-u.done
 	}
+	return nil, nil
+}
+
+// begin answers a call in the background, unless that has begun.
+func (it *item) begin(u *use) {
+	u.begun.Do(func() {
+		var ctx context.Context
+		ctx, u.stop = context.WithCancelCause(it.serving)
+		u.done = make(chan struct{})
+		it.working.Go(func() {
+			defer close(u.done)
+			defer u.stop(nil)
+			it.answer(ctx, u)
+		})
+	})
+}
+
+// answer runs a call and posts its result. ctx ends when the session no longer waits for the call, or serving ends.
+func (it *item) answer(ctx context.Context, u *use) {
 	result, err := it.execute(ctx, u)
 	if err == nil {
 		err = it.deliver(ctx, u, result)
 	}
 	if err == nil {
 		it.refresh()
-	}
-	if errors.Is(err, worker.ErrDraining) {
+	} else if errors.Is(err, worker.ErrDraining) {
 		<-ctx.Done() // it runs after the restart, and the calls behind it wait too
 	}
 	if err != nil && it.serving.Err() != nil {
 		it.owing.Store(true)
 	}
-	return nil, nil
 }
 
 // execute returns the call's result. An error means that there is none for this item to deliver.
@@ -87,7 +104,7 @@ func (it *item) execute(ctx context.Context, u *use) (tools.Result, error) {
 		return result, err
 	case err != nil:
 		return tools.Errorf("The worker cannot run this call: %v", err), nil
-	case !u.custom:
+	case !u.custom && u.Name != "read" && u.Name != "glob" && u.Name != "grep":
 		result = result.WithNotes(space.saveMemory(it.life)...)
 	}
 	return result, nil

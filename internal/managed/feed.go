@@ -33,6 +33,7 @@ type feed struct {
 	session  snapshot
 	atAttach map[string]time.Time // history.runnable when attached was closed
 	busy     bool                 // as last told to the item
+	plain    *use                 // a call from the stream that was plainly due, until caughtUp
 	stream   *stream              // the newest one
 	patience time.Duration        // how long the stream may stay silent
 }
@@ -125,7 +126,7 @@ func (f *feed) readPage(body []byte) ([]byte, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for i, raw := range page.Data {
-		page.Data[i] = f.translateLocked(raw)
+		page.Data[i] = f.translateLocked(raw, false)
 	}
 	if page.Next == nil || *page.Next == "" {
 		f.reportLocked()
@@ -134,13 +135,18 @@ func (f *feed) readPage(body []byte) ([]byte, error) {
 }
 
 // translateLocked notes an event, and returns it as the runner should see it.
-func (f *feed) translateLocked(raw []byte) []byte {
+func (f *feed) translateLocked(raw []byte, live bool) []byte {
 	// Events of other types may use our field names otherwise. What does not fit is left out, and the rest is decoded.
 	var e event
 	_ = json.Unmarshal(raw, &e)
 	ours := f.history.open[e.ID] != nil ||
 		e.isCall() && e.isCustomCall() != tools.IsSandboxed(e.Name) && f.item.worker.Serves(e.Name)
-	f.history.apply(&e, ours)
+	plain := live && ours && f.history.isPlainlyDue(&e)
+	if f.history.apply(&e, ours); plain {
+		f.plain = f.history.open[e.ID]
+	} else if !live {
+		f.plain = nil
+	}
 	if e.Type == "session.updated" && e.Agent != nil {
 		f.item.checkDeclarations(e.Agent)
 	}
@@ -173,6 +179,17 @@ func (f *feed) reportLocked() {
 		f.busy = busy
 		f.item.setBusy(busy)
 	}
+}
+
+// caughtUp starts a call that is still plainly due now that all events which came with it have been read. The runner
+// would start it too, but sleeps for a millisecond to be sure of that, which is longer than most calls take.
+func (f *feed) caughtUp() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if u := f.plain; u != nil && f.history.open[u.ID] == u && !f.history.voided[u.ID] && u.at.After(f.history.turnEnd) {
+		f.item.begin(u)
+	}
+	f.plain = nil
 }
 
 func (f *feed) lookup(id string) *use {

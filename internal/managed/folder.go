@@ -97,11 +97,11 @@ func (f folder) remove(ctx context.Context, name string) error {
 	return f.files.Remove(ctx, path.Join(f.dir, name))
 }
 
-// copyTo puts a file or a tree in another folder, under the same name.
-func (f folder) copyTo(ctx context.Context, other folder, name string) error {
+// copyTo puts a file in another directory, under the same name.
+func (f folder) copyTo(ctx context.Context, dir, name string) error {
 	return pipe(
 		func(w io.Writer) error { return f.files.Pack(ctx, w, f.dir, name) },
-		func(r io.Reader) error { return other.files.Unpack(ctx, r, other.dir) },
+		func(r io.Reader) error { return f.files.Unpack(ctx, r, dir) },
 	)
 }
 

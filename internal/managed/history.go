@@ -3,6 +3,7 @@ package managed
 import (
 	"context"
 	"encoding/json"
+	"sync"
 	"time"
 
 	"github.com/envworker/envworker/tools"
@@ -38,6 +39,10 @@ type use struct {
 
 	interrupted context.Context // ends when the user interrupts the call
 	interrupt   context.CancelFunc
+
+	begun sync.Once
+	stop  context.CancelCauseFunc // ends the work on it
+	done  chan struct{}
 }
 
 // history is what the SDK's runner does not tell us about a session's events. Events come again after each
@@ -45,7 +50,7 @@ type use struct {
 type history struct {
 	open   map[string]*use // by ID; a subagent's results are not among the events, so its calls may linger here
 	voided map[string]bool // the calls that the service or the user has ended
-	latest time.Time       // of the newest call or status event
+	latest time.Time       // of the newest call, interrupt or status event
 
 	status   time.Time // of the newest status event
 	inTurn   bool      // what that event says
@@ -74,11 +79,13 @@ func (h *history) apply(e *event, ours bool) {
 	case "user.tool_result", "user.custom_tool_result":
 		h.answer(e.ToolUse + e.CustomUse)
 	case "agent.tool_result":
-		if h.open[e.ToolUse] != nil {
+		if u := h.open[e.ToolUse]; u != nil {
+			u.interrupt()
 			delete(h.open, e.ToolUse)
 			h.voided[e.ToolUse] = true
 		}
 	case "user.interrupt":
+		h.latest = later(h.latest, e.At)
 		for _, u := range h.open {
 			if u.at.Before(e.At) && (e.Thread == "" || e.Thread == u.Thread) {
 				u.interrupt()
@@ -95,6 +102,17 @@ func (h *history) apply(e *event, ours bool) {
 			h.turnEnd = later(h.turnEnd, e.At)
 		}
 	}
+}
+
+// isPlainlyDue reports whether none of the runner's rules could hold back a call that has not been applied yet: it is
+// the newest event, is allowed, and is the main agent's only open call.
+func (h *history) isPlainlyDue(e *event) bool {
+	for _, u := range h.open {
+		if u.Thread == "" && u.at.After(h.turnEnd) {
+			return false
+		}
+	}
+	return e.Type == "agent.tool_use" && e.Permission == "allow" && e.Thread == "" && e.At.After(h.latest)
 }
 
 // answer notes that a worker, this one or another, has answered a call.

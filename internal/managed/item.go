@@ -48,8 +48,8 @@ type item struct {
 
 	ours    chan struct{} // closed once we hold the lease and no earlier item uses the session
 	done    chan struct{}
-	owing   atomic.Bool // a call was due and its result has not been delivered
-	warming sync.WaitGroup
+	owing   atomic.Bool    // a call was due and its result has not been delivered
+	working sync.WaitGroup // calls, and the preparation of the sandbox
 
 	opening sync.Mutex // held while the session is opened
 	mu      sync.Mutex // guards the fields below
@@ -133,6 +133,7 @@ func (it *item) serve(shutdown context.Context) (finished bool, why error) {
 		if it.id != "" {
 			why = it.attend()
 		}
+		it.working.Wait()
 		it.setBusy(false)
 		select {
 		case <-it.ours:
@@ -183,7 +184,6 @@ func (it *item) attend() error {
 
 // leave saves what the item has done, and tells the worker that we are done with the session.
 func (it *item) leave(ended bool) {
-	it.warming.Wait()
 	it.mu.Lock()
 	space := it.space
 	it.space = nil
@@ -216,7 +216,7 @@ func (it *item) setBusy(busy bool) {
 	it.busy = busy
 	it.holdLocked()
 	if busy {
-		it.warming.Go(it.warm)
+		it.working.Go(it.warm)
 	}
 }
 
@@ -244,7 +244,7 @@ func (it *item) refresh() {
 	it.mu.Lock()
 	defer it.mu.Unlock()
 	if space := it.space; space != nil && len(space.stores) > 0 {
-		it.warming.Go(func() { space.provide(it.serving, true) })
+		it.working.Go(func() { space.provide(it.serving, true) })
 	}
 }
 

@@ -1,6 +1,7 @@
 package managed
 
 import (
+	"iter"
 	"maps"
 	"path"
 	"slices"
@@ -26,7 +27,15 @@ type merge struct {
 // agree now. A change on one side is copied to the other. A change wins over a deletion, and the store wins a conflict.
 func planMerge(base map[string]version, local map[string]string, remote map[string]version) merge {
 	var m merge
-	names := slices.AppendSeq(slices.AppendSeq(slices.Collect(maps.Keys(base)), maps.Keys(local)), maps.Keys(remote))
+	// Only names on which the three differ need sorting, and they are few.
+	var names []string
+	for _, side := range []iter.Seq[string]{maps.Keys(base), maps.Keys(local), maps.Keys(remote)} {
+		for name := range side {
+			if v := base[name]; v != remote[name] || v.Digest != local[name] {
+				names = append(names, name)
+			}
+		}
+	}
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
 		was, here, there := base[name].Digest, local[name], remote[name].Digest

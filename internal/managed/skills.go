@@ -1,6 +1,8 @@
 package managed
 
 import (
+	"archive/tar"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,15 +33,15 @@ const (
 
 var errBadSkill = errors.New("its archive cannot be unpacked; the worker's log has the reason")
 
-// skillCache keeps unpacked skills on the host, where no sandbox can reach them. A version's ID pins its content.
+// skillCache keeps skills as tar files on the host, where no sandbox can reach them. A version's ID pins its content.
 type skillCache struct {
 	client    *client
 	dir       string
 	downloads singleflight.Group
 }
 
-// skill is one version of a skill, whose files are in the directory root/name.
-type skill struct{ version, root, name string }
+// skill is one version of a skill. All in its file is under the directory name.
+type skill struct{ version, file, name string }
 
 // get finds out which version a reference means now, and downloads it unless it is in the cache.
 func (c *skillCache) get(ctx context.Context, reference skillReference) (skill, error) {
@@ -49,14 +51,14 @@ func (c *skillCache) get(ctx context.Context, reference skillReference) (skill, 
 	if err != nil {
 		return skill{}, err
 	}
-	root := filepath.Join(c.dir, archive.Digest([]byte(reference.ID+"/"+version.ID)))
+	file := filepath.Join(c.dir, archive.Digest([]byte(reference.ID+"/"+version.ID))+".v1.tar")
 	for {
 		// Another session's download may be cut short by that session's end, which is no failure of ours.
-		_, err, _ = c.downloads.Do(root, func() (any, error) {
-			if os.Chtimes(root, time.Time{}, time.Now()) == nil {
+		_, err, _ = c.downloads.Do(file, func() (any, error) {
+			if os.Chtimes(file, time.Time{}, time.Now()) == nil {
 				return nil, nil
 			}
-			return nil, c.download(ctx, reference.ID, version.ID, root)
+			return nil, c.download(ctx, reference.ID, version.ID, file)
 		})
 		if !errors.Is(err, context.Canceled) || ctx.Err() != nil {
 			break
@@ -65,15 +67,20 @@ func (c *skillCache) get(ctx context.Context, reference skillReference) (skill, 
 	if err != nil {
 		return skill{}, err
 	}
-	entries, err := os.ReadDir(root)
-	if err != nil || len(entries) != 1 {
-		return skill{}, errors.Join(errors.New("its cached copy is damaged"), os.RemoveAll(root))
+	cached, err := os.Open(file)
+	if err != nil {
+		return skill{}, err
 	}
-	return skill{version: version.ID, root: root, name: entries[0].Name()}, nil
+	defer cached.Close()
+	top, err := tar.NewReader(cached).Next()
+	if err != nil {
+		return skill{}, errors.Join(errors.New("its cached copy is damaged"), os.Remove(file))
+	}
+	return skill{version: version.ID, file: file, name: path.Clean(top.Name)}, nil
 }
 
 // download has the SDK fetch and unpack a version, since it guards against hostile archives and names.
-func (c *skillCache) download(ctx context.Context, id, version, root string) error {
+func (c *skillCache) download(ctx context.Context, id, version, file string) error {
 	ctx, cancel := context.WithTimeout(ctx, downloadTimeout)
 	defer cancel()
 	stage, err := os.MkdirTemp(c.dir, "download-")
@@ -100,17 +107,18 @@ func (c *skillCache) download(ctx context.Context, id, version, root string) err
 		return err
 	}
 	unpacked := filepath.Join(stage, "skills")
-	if entries, _ := os.ReadDir(unpacked); len(entries) != 1 {
-		return errors.Join(ctx.Err(), failure)
+	entries, _ := os.ReadDir(unpacked)
+	if len(entries) != 1 {
+		return cmp.Or(ctx.Err(), failure)
 	}
-	// A host crash must not leave a cached version with empty files.
-	err = filepath.WalkDir(unpacked, func(path string, _ os.DirEntry, err error) error {
-		return errors.Join(err, syncFile(path))
-	})
+	packed, err := os.Create(filepath.Join(stage, "packed"))
 	if err != nil {
 		return err
 	}
-	return os.Rename(unpacked, root)
+	if err := errors.Join(archive.Pack(ctx, packed, unpacked, entries[0].Name()), packed.Sync(), packed.Close()); err != nil {
+		return err
+	}
+	return os.Rename(packed.Name(), file)
 }
 
 // installSkills brings the sandbox's skills to the session's versions, and returns what went wrong. A failure that
@@ -155,11 +163,16 @@ func (w *workspace) install(ctx context.Context, s skill) error {
 	if w.record.Skills[s.name] == s.version {
 		return nil
 	}
-	err := w.session.Guest(ctx, func(guest *guestwire.Client) error {
+	cached, err := os.Open(s.file)
+	if err != nil {
+		return err
+	}
+	defer cached.Close()
+	err = w.session.Guest(ctx, func(guest *guestwire.Client) error {
 		if err := guest.Remove(ctx, path.Join(skillsDir, s.name)); err != nil {
 			return err
 		}
-		return folder{&hostFiles{}, s.root}.copyTo(ctx, folder{guest, skillsDir}, s.name)
+		return guest.Unpack(ctx, cached, skillsDir)
 	})
 	if w.record.Skills == nil {
 		w.record.Skills = map[string]string{}

@@ -61,11 +61,19 @@ func (s *store) load(moved bool) {
 	s.suspect = moved || saved.Boot != s.boot
 }
 
+// save records base if it has changed, or has just become trustworthy.
+func (s *store) save(before map[string]version, wasSuspect bool) {
+	if !s.readOnly && !s.suspect && (wasSuspect || !maps.Equal(before, s.base)) {
+		if err := saveFile(s.basePath, savedBase{s.boot, s.base}); err != nil {
+			s.log.Warn("cannot record the state of a memory store", "error", err)
+		}
+	}
+}
+
 // sync sends the folder's changes to the store, and fetches those of others if list is set or a conflict shows that
 // there are some. It returns what the agent should know.
 func (s *store) sync(ctx context.Context, list bool) []string {
 	s.problems = nil
-	before, wasSuspect := maps.Clone(s.base), s.suspect
 	err := s.open(ctx, func(f folder) error {
 		err := s.syncOnce(ctx, f, list || s.listedAt.IsZero())
 		for range 2 {
@@ -75,11 +83,6 @@ func (s *store) sync(ctx context.Context, list bool) []string {
 		}
 		return err
 	})
-	if !s.readOnly && !s.suspect && (wasSuspect || !maps.Equal(before, s.base)) {
-		if err := saveFile(s.basePath, savedBase{s.boot, s.base}); err != nil {
-			s.log.Warn("cannot record the state of a memory store", "error", err)
-		}
-	}
 	switch s.behind = err != nil; {
 	case err == nil || errors.Is(ctx.Err(), context.Canceled):
 	case s.listedAt.IsZero():
@@ -95,9 +98,12 @@ var errMustList = errors.New("the folder keeps changing")
 
 func (s *store) syncOnce(ctx context.Context, f folder, list bool) error {
 	// The listing is the slow part, so it comes first, and the survey is fresh when files are replaced.
-	remote, err := s.view(ctx, list)
-	if err != nil {
-		return err
+	var remote map[string]version
+	if list {
+		var err error
+		if remote, err = s.list(ctx); err != nil {
+			return err
+		}
 	}
 	local, err := f.files.Survey(ctx, f.dir)
 	if err != nil {
@@ -106,23 +112,34 @@ func (s *store) syncOnce(ctx context.Context, f folder, list bool) error {
 	marker := "version 1\n" + s.remote.store
 	marked := local[markerName] == archive.Digest([]byte(marker))
 	delete(local, markerName)
-	maps.DeleteFunc(local, func(name, _ string) bool { return !s.accepts(name) })
+	if !list && marked && maps.EqualFunc(local, s.base, func(digest string, v version) bool { return digest == v.Digest && v.Sent == "" }) {
+		return nil // as after most calls
+	}
+	maps.DeleteFunc(local, func(name, _ string) bool { return s.base[name].ID == "" && !s.accepts(name) })
 
-	wiped := len(local) == 0 && len(s.base) > 1
-	if s.readOnly || s.suspect || !marked || wiped {
-		if !list {
+	doubtful := s.readOnly || s.suspect || !marked || len(local) == 0 && len(s.base) > 1
+	if !list {
+		// We assume that nobody else has changed the store, which the service checks for each memory that we change.
+		remote = maps.Clone(s.base)
+		for _, v := range remote {
+			doubtful = doubtful || v.Sent != ""
+		}
+		if doubtful {
 			return errMustList
 		}
+	}
+	defer s.save(maps.Clone(s.base), s.suspect)
+	if doubtful {
 		s.distrust(local)
 	}
 	m := planMerge(s.base, local, remote)
 	for _, name := range m.setAside {
-		aside := folder{f.files, path.Join(s.asideDir, fmt.Sprintf("%.8s", local[name]))}
+		aside := path.Join(s.asideDir, fmt.Sprintf("%.8s", local[name]))
 		if err := f.copyTo(ctx, aside, name); err != nil {
 			return err
 		}
 		s.tell("%s/%s changed in the memory store too, and the store's version has replaced yours, which is now %s/%s. Read both and make your change again.",
-			s.mount, name, aside.dir, name)
+			s.mount, name, aside, name)
 	}
 	for _, name := range m.deleteLocal {
 		if err := f.remove(ctx, name); err != nil {
@@ -153,19 +170,8 @@ func (s *store) syncOnce(ctx context.Context, f folder, list bool) error {
 	return each(ctx, m.upload, func(ctx context.Context, name string) error { return s.upload(ctx, f, name, local[name]) })
 }
 
-// view returns the store's memories. Without a listing it assumes that nobody else has changed them, which the
-// service checks for each one that we change.
-func (s *store) view(ctx context.Context, list bool) (map[string]version, error) {
+func (s *store) list(ctx context.Context) (map[string]version, error) {
 	remote := make(map[string]version, len(s.base))
-	if !list {
-		for name, v := range s.base {
-			if v.Sent != "" {
-				return nil, errMustList
-			}
-			remote[name] = v
-		}
-		return remote, nil
-	}
 	return remote, s.remote.list(ctx, false, func(m memory) error {
 		if name := strings.TrimPrefix(m.Path, "/"); name != markerName && s.accepts(name) {
 			remote[name] = version{ID: m.ID, Digest: m.Digest}

@@ -1,6 +1,7 @@
 package managed
 
 import (
+	"bufio"
 	"bytes"
 	"cmp"
 	"context"
@@ -11,11 +12,16 @@ import (
 	"time"
 
 	"github.com/anthropics/anthropic-sdk-go/v2/option"
-	"github.com/anthropics/anthropic-sdk-go/v2/packages/ssestream"
+
+	"github.com/envworker/envworker/tools"
 )
 
-// maxPatienceFactor bounds how far the wait for a silent stream grows, as a multiple of Config.RecheckAfter.
-const maxPatienceFactor = 8
+const (
+	// maxPatienceFactor bounds how far the wait for a silent stream grows, as a multiple of Config.RecheckAfter.
+	maxPatienceFactor = 8
+	// maxFrameBytes is no limit on calls: a longer frame ends the stream, and its event is read from the history.
+	maxFrameBytes = tools.MaxMessageBytes
+)
 
 var errRecheck = errors.New("time to read the session afresh")
 
@@ -24,11 +30,17 @@ var errRecheck = errors.New("time to read the session afresh")
 // makes the runner connect again and read the session's status and history.
 type stream struct {
 	feed    *feed
-	source  ssestream.Decoder
+	body    io.Closer
 	ctx     context.Context
 	cut     context.CancelCauseFunc
 	silence *time.Timer
-	pending bytes.Buffer
+
+	lines  *bufio.Scanner
+	unread []byte // what has arrived after the current line
+	name   string // of the frame that is being read
+	data   []byte
+
+	pending bytes.Buffer // for the runner
 	err     error
 }
 
@@ -39,11 +51,18 @@ func (f *feed) openStream(r *http.Request, next option.MiddlewareNext) (*http.Re
 		cut(nil) // the runner needs only the status and headers of a failure
 		return response, err
 	}
+	s := &stream{feed: f, body: response.Body, ctx: ctx, cut: cut, lines: bufio.NewScanner(response.Body)}
+	s.lines.Buffer(nil, maxFrameBytes)
+	s.lines.Split(func(data []byte, atEOF bool) (int, []byte, error) {
+		advance, line, err := bufio.ScanLines(data, atEOF)
+		s.unread = data[advance:]
+		return advance, line, err
+	})
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.stream = &stream{feed: f, source: ssestream.NewDecoder(response), ctx: ctx, cut: cut, silence: time.AfterFunc(f.patience, f.recheck)}
+	f.stream, s.silence = s, time.AfterFunc(f.patience, f.recheck)
 	edited := *response
-	edited.Body = f.stream
+	edited.Body = s
 	return &edited, nil
 }
 
@@ -57,44 +76,56 @@ func (f *feed) recheck() {
 	}
 }
 
+// Read takes in all the events that have arrived together, and only then passes them on.
 func (s *stream) Read(p []byte) (int, error) {
-	for s.pending.Len() == 0 {
-		if s.err != nil {
-			return 0, s.err
+	for s.err == nil && (s.pending.Len() == 0 || bytes.IndexByte(s.unread, '\n') >= 0) {
+		if s.err = s.readLine(); s.err == nil && len(s.unread)+len(s.name)+len(s.data) == 0 {
+			s.feed.caughtUp()
 		}
-		s.err = s.fill()
+	}
+	if s.pending.Len() == 0 {
+		return 0, s.err
 	}
 	return s.pending.Read(p)
 }
 
-// fill reads one frame.
-func (s *stream) fill() error {
-	if !s.source.Next() {
+func (s *stream) readLine() error {
+	if !s.lines.Scan() || len(s.data) > maxFrameBytes {
 		if errors.Is(context.Cause(s.ctx), errRecheck) {
 			// The runner waits longer after each stream that carried nothing. This one did not fail.
 			s.pending.WriteString("event: recheck\ndata: {\"type\":\"recheck\"}\n\n")
 		} else if s.ctx.Err() == nil {
-			s.feed.item.log.Debug("the event stream ended; connecting again", "error", s.source.Err())
+			s.feed.item.log.Debug("the event stream ended; connecting again", "error", s.lines.Err())
 		}
-		return cmp.Or(s.source.Err(), io.EOF)
+		return cmp.Or(s.lines.Err(), io.EOF)
 	}
-	frame := s.source.Event()
-	data := bytes.TrimSpace(frame.Data)
+	switch field, value, isField := bytes.Cut(s.lines.Bytes(), []byte(":")); {
+	case string(field) == "event":
+		s.name = string(bytes.TrimSpace(value))
+	case string(field) == "data":
+		s.data = append(s.data, value...) // JSON has line ends only between values
+	case len(field) == 0 && !isField:
+		name, data := s.name, s.data
+		s.name, s.data = "", nil
+		return s.take(name, data)
+	}
+	return nil
+}
+
+func (s *stream) take(name string, data []byte) error {
+	f := s.feed
 	switch {
-	case frame.Type == "error":
-		s.feed.item.log.Warn("the event stream failed; connecting again", "error", fmt.Sprintf("%.500s", data))
+	case name == "error":
+		f.item.log.Warn("the event stream failed; connecting again", "error", fmt.Sprintf("%.500s", data))
 		return io.EOF
-	case frame.Type == "ping" || frame.Type == "" || len(data) == 0:
+	case name == "ping" || name == "" || len(data) == 0:
 		return nil
 	}
-
-	f := s.feed
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.patience = f.item.config.RecheckAfter
 	s.silence.Reset(f.patience)
-	// JSON has line ends only between values.
-	fmt.Fprintf(&s.pending, "event: %s\ndata: %s\n\n", frame.Type, bytes.ReplaceAll(f.translateLocked(data), []byte("\n"), nil))
+	fmt.Fprintf(&s.pending, "event: %s\ndata: %s\n\n", name, f.translateLocked(data, true))
 	f.reportLocked()
 	return nil
 }
@@ -102,5 +133,5 @@ func (s *stream) fill() error {
 func (s *stream) Close() error {
 	s.silence.Stop()
 	s.cut(nil)
-	return s.source.Close()
+	return s.body.Close()
 }
