@@ -26,26 +26,39 @@ func (u *uncolourer) write(data []byte) {
 	if len(u.held) > 0 {
 		data, u.held = append(u.held, data...), nil
 	}
-	kept := data[:0]
-	for {
-		i := bytes.IndexByte(data, escape)
-		if i < 0 {
-			break
-		}
-		n, unfinished := sequenceLength(data[i:min(len(data), i+maxSequenceBytes)])
-		if unfinished && len(data)-i < maxSequenceBytes {
-			data, u.held = data[:i], bytes.Clone(data[i:])
-			break
-		}
-		if n == 0 {
-			i++
-		}
-		kept, data = append(kept, data[:i]...), data[i+n:]
-	}
-	if len(kept) > 0 {
-		data = append(kept, data...)
+	if i := bytes.IndexByte(data, escape); i >= 0 {
+		data = u.strip(data, i)
 	}
 	_, _ = u.to.Write(data)
+}
+
+// strip works in place from i on.
+func (u *uncolourer) strip(data []byte, i int) []byte {
+	kept := i
+	for i < len(data) {
+		if data[i] == escape {
+			n, unfinished := sequenceLength(data[i:min(len(data), i+maxSequenceBytes)])
+			if i += n; n > 0 {
+				continue
+			}
+			if unfinished && len(data)-i < maxSequenceBytes {
+				u.held = bytes.Clone(data[i:])
+				break
+			}
+		}
+		data[kept] = data[i]
+		kept, i = kept+1, i+1
+		// Sequences often come so close together that a search would cost more than it saves.
+		if i < len(data) && data[i] != escape {
+			plain := bytes.IndexByte(data[i:], escape)
+			if plain < 0 {
+				plain = len(data) - i
+			}
+			copy(data[kept:], data[i:i+plain])
+			kept, i = kept+plain, i+plain
+		}
+	}
+	return data[:kept]
 }
 
 // flush ends the stream.

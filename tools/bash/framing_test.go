@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"regexp"
 	"slices"
@@ -103,5 +104,21 @@ func TestUnclosedSequenceSwallowsNothing(t *testing.T) {
 	}
 	if got.String() != text {
 		t.Errorf("got %d bytes of %d", got.Len(), len(text))
+	}
+}
+
+func BenchmarkUncolour(b *testing.B) {
+	for name, line := range map[string]string{
+		"dense":  strings.Repeat("\x1b[01;31m\x1b[K7\x1b[m\x1b[K", 6) + "\n",
+		"sparse": "\x1b[32mPASS\x1b[0m " + strings.Repeat("some words ", 8) + "\n",
+	} {
+		b.Run(name, func(b *testing.B) {
+			text := strings.Repeat(line, len(floodBuffer{})/len(line))
+			buffer, u := make([]byte, len(text)), uncolourer{to: io.Discard}
+			b.SetBytes(int64(len(text)))
+			for b.Loop() {
+				u.write(buffer[:copy(buffer, text)])
+			}
+		})
 	}
 }
