@@ -280,6 +280,25 @@ func TestOperateCp(t *testing.T) {
 	}
 }
 
+func TestOperateInterruptedCpLeavesNoHalfFile(t *testing.T) {
+	t.Parallel()
+	w, s, dir := rig.Shared().Worker, rig.Shared().Session(t), t.TempDir()
+	s.Must(`truncate -s 200G sparse`)
+	keyboard, tty, err := pty.Open()
+	rig.Check(t, err)
+	t.Cleanup(func() { tty.Close(); keyboard.Close() })
+	command := w.Command("cp", s.ID+":sparse", dir)
+	command.Stderr = tty
+	copying := rig.Start(t, command)
+	go io.Copy(copying, keyboard)
+	copying.Await(`0 files, [\d.]+ [MG]iB`)
+	copying.Signal(syscall.SIGINT)
+	code := copying.Wait()
+	if left, _ := os.ReadDir(dir); code == 0 || len(left) > 0 {
+		t.Errorf("exit code %d, and it left %v", code, left)
+	}
+}
+
 func TestOperateStoppedSessionAndBrokenAuditLog(t *testing.T) {
 	t.Parallel()
 	stack := rig.NewStack(t, "sandbox: {warm: 0}\nlifecycle: {freeze_after: 50ms, stop_after: 100ms}\naudit: {file: log/audit.jsonl, stdout: true}")

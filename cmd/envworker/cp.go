@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"strings"
 	"sync"
 	"syscall"
@@ -38,6 +39,10 @@ func cpCommand(o *operator) *cobra.Command {
 			return nil, cobra.ShellCompDirectiveDefault
 		},
 		RunE: o.run(func(ctx context.Context, client admin.Client, args []string) error {
+			// The first signal lets the copy remove a file that it has half written.
+			ctx, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM)
+			defer stop()
+			context.AfterFunc(ctx, stop)
 			if err := copyFiles(ctx, client, args[0], args[1]); err != nil {
 				return errors.New(printable.Line(err.Error())) // it may hold names from the sandbox
 			}

@@ -68,11 +68,12 @@ func (s *service) ready() (err error) {
 }
 
 func (s *service) queueDepth(ctx context.Context) (int, error) {
-	if s.started.Load() {
-		for _, part := range s.parts {
-			if part.queueDepth != nil {
-				return part.queueDepth(ctx)
-			}
+	if !s.started.Load() {
+		return 0, errStarting
+	}
+	for _, part := range s.parts {
+		if part.queueDepth != nil {
+			return part.queueDepth(ctx)
 		}
 	}
 	return 0, nil

@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 	"unicode/utf8"
@@ -206,6 +207,19 @@ func TestFileThatIsTornMovedOrBlocked(t *testing.T) {
 	}
 	if l.Close(); l.Record(Event{}) == nil {
 		t.Error("a closed log took an event")
+	}
+}
+
+func TestWriteThatStopsHalfwayLeavesNoTrace(t *testing.T) {
+	l := open(t, Config{})
+	var limit syscall.Rlimit
+	syscall.Getrlimit(syscall.RLIMIT_FSIZE, &limit)
+	syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: 20, Max: limit.Max})
+	err := l.Record(Event{Session: "s", Call: "refused"})
+	syscall.Setrlimit(syscall.RLIMIT_FSIZE, &limit)
+	record(t, l, "s", "next")
+	if got := calls(t, l, "s"); err == nil || !slices.Equal(got, []string{"next"}) {
+		t.Errorf("got %v, and then %q", err, got)
 	}
 }
 
