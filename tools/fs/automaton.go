@@ -6,6 +6,9 @@ import (
 	"regexp/syntax"
 	"slices"
 	"unicode/utf8"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
 )
 
 // An automaton finds the lines that match an expression, at one table look-up for each byte. Package regexp is tens
@@ -15,7 +18,8 @@ type automaton struct {
 	*expression
 	usesWords bool
 
-	next     *[maxStates][256]transition
+	next     *table
+	mapped   []byte // its memory
 	states   []state
 	numbers  map[state]transition
 	keyBytes int
@@ -50,14 +54,26 @@ type lane struct {
 	state   transition
 }
 
+type table [maxStates][256]transition
+
+// newAutomaton returns one that must be closed. Its table is mapped outside the heap: most searches touch a few pages of
+// it, and on the heap it would start the collector, whose own memory an idle sandbox then keeps.
 func newAutomaton(e *expression) *automaton {
-	a := &automaton{expression: e, next: new([maxStates][256]transition), visited: make([]bool, len(e.prog.Inst))}
+	a := &automaton{expression: e, visited: make([]bool, len(e.prog.Inst))}
+	var err error
+	if a.mapped, err = unix.Mmap(-1, 0, int(unsafe.Sizeof(table{})), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON); err == nil {
+		a.next = (*table)(unsafe.Pointer(&a.mapped[0]))
+	} else {
+		a.next = new(table)
+	}
 	a.usesWords = slices.ContainsFunc(e.prog.Inst, func(inst syntax.Inst) bool {
 		return inst.Op == syntax.InstEmptyWidth && syntax.EmptyOp(inst.Arg)&(syntax.EmptyWordBoundary|syntax.EmptyNoWordBoundary) != 0
 	})
 	a.forget()
 	return a
 }
+
+func (a *automaton) close() { _ = unix.Munmap(a.mapped) } // it fails only if nothing was mapped
 
 // find returns, for each line of text that matches, the offset of the byte that showed it: about where the first
 // match ends. The offsets are in order, and reuse the space of hits. Every line must end with a newline.

@@ -81,6 +81,7 @@ func (g *grepper) searchFile(ctx context.Context, path string, out *tools.Output
 	}
 	defer file.Close()
 	s := newSearcher(g.expression)
+	defer s.close()
 	s.emit = func(piece []byte) { _, _ = out.Write(piece) } // it never fails
 	defer s.flush()
 	start, rest, err := sniff(descriptor(file.Fd()), s.buf)
@@ -107,6 +108,9 @@ func (g *grepper) searchTree(ctx context.Context, root string, out *tools.Output
 					s = newSearcher(g.expression)
 				}
 				g.searchBatch(ctx, s, b)
+			}
+			if s != nil {
+				s.close()
 			}
 		})
 	}

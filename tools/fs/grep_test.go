@@ -57,7 +57,9 @@ func agreeWithRegexp(f failer, pattern, text string) {
 	e, err := compile(pattern)
 	must(f, err)
 	var got, want []int
-	for _, hit := range newAutomaton(e).find([]byte(text), nil) {
+	a := newAutomaton(e)
+	defer a.close()
+	for _, hit := range a.find([]byte(text), nil) {
 		got = append(got, strings.Count(text[:hit], "\n"))
 	}
 	re := regexp.MustCompile(pattern)
@@ -85,6 +87,13 @@ func TestAutomatonWithMoreStatesThanItKeeps(t *testing.T) {
 	}
 	agreeWithRegexp(t, "Q[QZ]{15}$", text.String()+"\n")
 	agreeWithRegexp(t, "[Q-R][QZ]{15}$", text.String()+"\n")
+}
+
+// Some characters have three cases, or one in ASCII.
+func TestNeedlesFindEveryCase(t *testing.T) {
+	for _, pattern := range []string{"(?i)σ", "(?i)ǆ", "(?i)\u212a", "(?i)привет", "(?i)é\ufffd"} {
+		agreeWithRegexp(t, pattern, "Σ\nς\nσ\nǄ\nǅ\nk\nK\n\u212a\nПрИвЕт\nпривед\nÉ\xff\n")
+	}
 }
 
 func TestGrepOnFilesAsPeopleSaveThem(t *testing.T) {

@@ -40,6 +40,11 @@ func required(re *syntax.Regexp) (best []needle) {
 		for piece := range strings.FieldsFuncSeq(string(re.Rune), func(r rune) bool { return !searchable(r, fold) }) {
 			best = cheaper(best, newNeedles(piece, fold))
 		}
+		for _, r := range re.Rune {
+			if fold && r >= utf8.RuneSelf && r != utf8.RuneError {
+				best = cheaper(best, everyCase(r))
+			}
+		}
 	case syntax.OpRepeat, syntax.OpConcat, syntax.OpCapture, syntax.OpPlus:
 		if re.Op == syntax.OpRepeat && re.Min == 0 {
 			return nil
@@ -83,6 +88,15 @@ func newNeedles(text string, fold bool) (best []needle) {
 		best = cheaper(best, needles)
 	}
 	return best
+}
+
+// everyCase returns a needle for each case of one character.
+func everyCase(r rune) []needle {
+	needles := newNeedles(string(r), false)
+	for other := unicode.SimpleFold(r); other != r; other = unicode.SimpleFold(other) {
+		needles = append(needles, newNeedles(string(other), false)...)
+	}
+	return needles
 }
 
 func cheaper(a, b []needle) []needle {
