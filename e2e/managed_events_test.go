@@ -99,6 +99,18 @@ mcp_servers: {desk: {url: %q}}
 			unreadable.Lift()
 			s.expect("ls; echo listed", "listed")
 		},
+		"a call that comes with its interrupt, or comes again, does not run": func(t *testing.T, m *managedRig) {
+			s := m.session(t, standin.Spec{})
+			s.expect("echo x >> count", tools.NoOutput)
+			s.Together(func() {
+				s.bash("touch stale")
+				s.Interrupt()
+				s.Emit("session.status_running", nil)
+			})
+			s.expect("sleep 0.1", tools.NoOutput)
+			s.RepeatEvents()
+			s.expect("sleep 0.1; ls; cat count", "count\nx")
+		},
 		"an interrupt stops the command": func(t *testing.T, m *managedRig) {
 			s := m.session(t, standin.Spec{})
 			s.running("")

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/envworker/envworker/e2e/rig"
 	"github.com/envworker/envworker/e2e/standin"
@@ -62,7 +63,7 @@ func TestManagedSkillsAndMemory(t *testing.T) {
 		"the store wins a conflict, and the loser is kept": func(t *testing.T, m *managedRig) {
 			notes := m.NewStore("notes", files{"/a.md": "one\n"})
 			s := m.session(t, standin.Spec{Stores: []*standin.Store{notes}})
-			slow := m.Inject(standin.Fault{Route: standin.UpdateMemory, ID: notes.ID, Status: http.StatusServiceUnavailable})
+			slow := m.Inject(standin.Fault{Route: standin.UpdateMemory, ID: notes.ID, Status: http.StatusTooManyRequests, RetryAfter: 2 * time.Second})
 			call := s.bash("echo mine > /mnt/memory/notes/a.md")
 			managedAwaitHits(t, slow, 1)
 			notes.Put("/a.md", "theirs\n")

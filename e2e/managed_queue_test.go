@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"bytes"
 	"io"
 	"net/http"
 	"os"
@@ -81,7 +82,12 @@ func TestManagedQueue(t *testing.T) {
 	} {
 		options.LeaseSeconds = 6
 		cases[name] = func(t *testing.T, _ *managedRig) {
-			managedLeaseCases.run(t, newManagedRig(t, options, managedNoPool).start())
+			m := newManagedRig(t, options, managedNoPool).start()
+			if options.NoSecret {
+				s := m.session(t, standin.Spec{Stores: []*standin.Store{m.NewStore("notes", nil)}})
+				rig.Contains(t, s.output("true"), "/mnt/memory/notes is not loaded or saved", "no token")
+			}
+			managedLeaseCases.run(t, m)
 		}
 	}
 	cases.run(t, nil)
@@ -145,6 +151,9 @@ func managedResumesAfterKill(t *testing.T, _ *managedRig) {
 	notes := m.NewStore("notes", map[string]string{"/old": "1"})
 	running, unposted, acked, interrupted := m.session(t, standin.Spec{Stores: []*standin.Store{notes}}),
 		m.session(t, standin.Spec{}), m.session(t, standin.Spec{}), m.session(t, standin.Spec{})
+	archived := m.session(t, standin.Spec{})
+	archived.expect("echo hi", "hi")
+	archived.finish()
 	runningCall := running.running("mv /mnt/memory/notes/{old,new}; echo done")
 	interrupted.running("")
 	faults := []*standin.Injected{
@@ -160,6 +169,7 @@ func managedResumesAfterKill(t *testing.T, _ *managedRig) {
 		fault.Lift()
 	}
 	interrupted.Interrupt()
+	archived.Archive()
 
 	m.start()
 	running.result(running.beside("touch go"))
@@ -173,10 +183,28 @@ func managedResumesAfterKill(t *testing.T, _ *managedRig) {
 	if work := running.Work(); work.Deliveries != 1 {
 		t.Errorf("got %+v, want one delivery", work)
 	}
+	rig.Eventually(t, "the worker to find that a session without an item has ended", func() bool {
+		_, ended := m.hasEnded(t, archived.ID)
+		return ended
+	})
+
+	// After a crash of the host the journal may lack a call that ran, so an open one is not run. The claims are made to
+	// look as they would then.
+	m.worker.Kill()
+	unsure := acked.bash("touch again")
+	claims, _ := filepath.Glob(filepath.Join(m.worker.StateDir, "drivers/managed-claims/*"))
+	for _, path := range claims {
+		claim, err := os.ReadFile(path)
+		rig.Check(t, err)
+		rig.Check(t, os.WriteFile(path, bytes.Replace(claim, []byte(`"boot":"`), []byte(`"boot":"earlier`), 1), 0o600))
+	}
+	m.start()
+	acked.fails(unsure, "may have run")
+	acked.expect("ls; echo listed", "listed")
 }
 
 func managedDrainsAndReloads(t *testing.T, _ *managedRig) {
-	const config = managedNoPool + "drain: 5s\nmanaged: {key: {file: key}}"
+	const config = managedNoPool + "drain: 8s\nmanaged: {key: {file: key}}"
 	m := newManagedRig(t, standin.Options{NeverRequeue: true, LeaseSeconds: 12}, config, "ANTHROPIC_ENVIRONMENT_KEY=overridden")
 	writeKey := func(key string) {
 		rig.Check(t, os.WriteFile(filepath.Join(m.worker.Dir, "key"), []byte("\ufeff"+key+"\r\n"), 0o600))
@@ -206,8 +234,8 @@ func managedDrainsAndReloads(t *testing.T, _ *managedRig) {
 	beats := slow.Work().Heartbeats
 	m.worker.Signal(syscall.SIGTERM)
 	m.worker.Await("draining")
-	release(idle)
 	release(quick)
+	release(idle)
 	quick.gives(quickCall, "done")
 	heldBack, lateCall := quick.bash("echo next"), late.bash("echo late")
 	slow.fails(slowCall, "shutting down")

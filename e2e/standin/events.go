@@ -65,6 +65,26 @@ func (s *Session) MuteStreams() {
 	})
 }
 
+// Together holds back the events of do, so that each stream sends them in one write.
+func (s *Session) Together(do func()) {
+	s.locked(func() { s.holding = true })
+	defer s.locked(func() {
+		s.holding = false
+		s.changed.fire()
+	})
+	do()
+}
+
+// RepeatEvents has the open streams send all of the session's events again.
+func (s *Session) RepeatEvents() {
+	s.locked(func() {
+		for _, open := range s.streams {
+			open.sent = 0
+		}
+		s.changed.fire()
+	})
+}
+
 // Streams returns how many event streams are open and working.
 func (s *Session) Streams() (n int) {
 	s.locked(func() {
@@ -139,10 +159,10 @@ func (s *Session) stream(r *request) reply {
 			var changed <-chan struct{}
 			var dropped bool
 			s.locked(func() {
-				if !open.muted {
-					fresh = s.events[open.sent:]
+				if !open.muted && !s.holding {
+					fresh, open.sent = s.events[open.sent:], len(s.events)
 				}
-				open.sent, dropped, changed = len(s.events), open.dropped, s.changed.next()
+				dropped, changed = open.dropped, s.changed.next()
 			})
 			if dropped {
 				panic(http.ErrAbortHandler)

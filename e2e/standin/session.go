@@ -36,6 +36,7 @@ type Session struct {
 	open     []*Call
 	events   []event
 	streams  []*stream
+	holding  bool   // streams send nothing for now
 	changed  signal // fires for each event and each change of a stream
 }
 

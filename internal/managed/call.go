@@ -89,6 +89,7 @@ func (it *item) execute(ctx context.Context, u *use) (tools.Result, error) {
 		return tools.Result{}, err
 	case err != nil:
 		it.log.Error("cannot open the session", "error", err)
+		it.feed.disregard(u.ID)
 		return tools.Errorf("The worker cannot set up this session, so the call did not run: %v", err), nil
 	case !it.lease.live():
 		return tools.Result{}, it.giveUp()

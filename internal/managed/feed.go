@@ -204,6 +204,13 @@ func (f *feed) delivered(id string) {
 	f.history.answer(id)
 }
 
+// disregard keeps a call that we answer without running it from passing for another worker's work.
+func (f *feed) disregard(id string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	delete(f.history.open, id)
+}
+
 // view returns what is known now, with no open calls in the history.
 func (f *feed) view() (session snapshot, past history, atAttach map[string]time.Time) {
 	f.mu.Lock()

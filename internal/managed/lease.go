@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -36,7 +35,6 @@ type lease struct {
 	held     chan struct{}             // closed once a heartbeat has shown that the item is ours
 	expires  atomic.Pointer[time.Time] // nil until then
 	interval time.Duration
-	unsynced chan struct{}
 }
 
 // live reports whether the item is still ours, as far as we can know.
@@ -47,15 +45,11 @@ func (l *lease) live() bool {
 
 // keep acks the item and sends heartbeats until ctx ends. Any earlier return is an errLeaseLost.
 func (l *lease) keep(ctx context.Context) error {
-	l.interval, l.unsynced = maxBeatInterval, make(chan struct{}, 1)
-	var syncing sync.WaitGroup
-	defer syncing.Wait()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	syncing.Go(func() { l.syncClaim(ctx) })
-
+	l.interval = maxBeatInterval
 	if !l.claim.resumed {
 		l.record()
+		// A slow disk must not hold up heartbeats. Later changes need no sync, since a claim that lags can be resumed.
+		defer time.AfterFunc(claimSyncDelay, func() { _ = syncFile(l.claim.path) }).Stop() // record reports a failing disk
 		if err := l.ack(ctx); err != nil {
 			return fmt.Errorf("%w: ack: %w", errLeaseLost, err)
 		}
@@ -145,21 +139,6 @@ func (l *lease) beat(ctx context.Context) error {
 func (l *lease) record() {
 	if err := l.claim.save(); err != nil {
 		l.log.Warn("cannot record the work item; it will not be resumed after a crash", "error", err)
-	}
-	select {
-	case l.unsynced <- struct{}{}:
-	default:
-	}
-}
-
-// syncClaim brings the claim to disk beside the heartbeats, which a slow disk must not hold up.
-func (l *lease) syncClaim(ctx context.Context) {
-	for sleep(ctx, claimSyncDelay) {
-		select {
-		case <-l.unsynced:
-			_ = syncFile(l.claim.path) // record reports a failing disk
-		case <-ctx.Done():
-		}
 	}
 }
 
