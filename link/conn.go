@@ -18,14 +18,15 @@ const (
 	DefaultPing = 15 * time.Second
 	// missedPings is how many ping intervals of silence mean that the path is dead.
 	missedPings = 3
-	// minSilence keeps a short ping interval from mistaking a busy host for a dead path.
-	minSilence = 2 * time.Second
 
 	handshakeTimeout = 30 * time.Second
 	closeTimeout     = time.Second
 	// pieceBytes is how much is written under one deadline, so that a large frame can cross a slow path. It holds a data frame.
 	pieceBytes = chunkBytes + 1<<10
 )
+
+// minSilence keeps a short ping interval from mistaking a busy host for a dead path.
+var minSilence = 2 * time.Second
 
 // errLost is the cause of every request that a connection leaves unanswered.
 var errLost = errors.New("the link was lost")

@@ -89,7 +89,7 @@ func TestPingsHoldAQuietLinkAndADeadOneIsReplaced(t *testing.T) {
 }
 
 func TestOnlyTheOversizedCallFails(t *testing.T) {
-	t.Parallel()
+	link.BePatient(t)
 	f := newFixture(t, link.ServerConfig{Ping: 10 * time.Millisecond})
 	f.relay.Delay.Store(int64(2 * time.Millisecond))
 	large := f.start("large", "big", "5000000")

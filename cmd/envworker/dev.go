@@ -30,7 +30,7 @@ func devCommand(g *globals) *cobra.Command {
 		Use:   "dev",
 		Short: "Try envworker: a hub and a worker in one process, which leave nothing behind",
 		Long: "Run a hub and a worker in one process, joined by a websocket on loopback. It needs no config, and from one\n" +
-			"it takes neither state_dir nor the control planes. Its sessions are deleted when it exits.\n\n" +
+			"it takes no state_dir, workspace_store or control plane. Its sessions are deleted when it exits.\n\n" +
 			"The tokens are random, unless " + config.APITokenVariable + " and " + config.LinkTokenVariable + " are set.",
 		Args: cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
@@ -71,7 +71,7 @@ func dev(ctx context.Context, g *globals, flags hubFlags) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, remove()) }()
-	cfg.Drain = 0 // the results would have nowhere to stay
+	cfg.Drain, cfg.WorkspaceStore = 0, config.WorkspaceStore{} // nothing is to be kept
 	s, err := openService(ctx, g, cfg)
 	if err != nil && ctx.Err() != nil {
 		return interrupted
