@@ -95,14 +95,14 @@ func operateShell(t *testing.T, w *rig.Worker, session string) operateTerminal {
 	command.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
 	t.Cleanup(func() { tty.Close(); keyboard.Close() })
 	terminal := operateTerminal{rig.Start(t, command), keyboard, tty}
-	go io.Copy(terminal.Process, keyboard)
+	go io.Copy(terminal.Process, keyboard) //nolint:errcheck // it ends when the terminal is closed
 	terminal.Await(`/workspace[#$] |bash-\S+[#$] `)
 	return terminal
 }
 
 // enter types keys, and waits for the screen to show a pattern.
 func (o operateTerminal) enter(keys, pattern string) {
-	o.keyboard.WriteString(keys)
+	_, _ = o.keyboard.WriteString(keys) // the screen tells
 	o.Await(pattern)
 }
 
@@ -290,7 +290,7 @@ func TestOperateInterruptedCpLeavesNoHalfFile(t *testing.T) {
 	command := w.Command("cp", s.ID+":sparse", dir)
 	command.Stderr = tty
 	copying := rig.Start(t, command)
-	go io.Copy(copying, keyboard)
+	go io.Copy(copying, keyboard) //nolint:errcheck // it ends when the terminal is closed
 	copying.Await(`0 files, [\d.]+ [MG]iB`)
 	copying.Signal(syscall.SIGINT)
 	code := copying.Wait()

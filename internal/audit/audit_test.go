@@ -38,11 +38,16 @@ func open(t testing.TB, config Config) *Log {
 	return l
 }
 
-func record(t testing.TB, l *Log, session string, call any) {
+func check(t testing.TB, err error) {
 	t.Helper()
-	if err := l.Record(Event{Type: Call, Session: session, Call: fmt.Sprint(call)}); err != nil {
+	if err != nil {
 		t.Error(err)
 	}
+}
+
+func record(t testing.TB, l *Log, session string, call any) {
+	t.Helper()
+	check(t, l.Record(Event{Type: Call, Session: session, Call: fmt.Sprint(call)}))
 }
 
 func calls(t *testing.T, l *Log, session string) (ids []string) {
@@ -148,7 +153,7 @@ func TestFollowingHasNoGapAndNoRepeat(t *testing.T) {
 				close(begun)
 			}
 			record(t, l, "s", i)
-			l.Record(Event{Session: "s2", Input: json.RawMessage(`{"session":"s"}`)})
+			check(t, l.Record(Event{Session: "s2", Input: json.RawMessage(`{"session":"s"}`)}))
 		}
 	})
 	<-begun
@@ -188,7 +193,7 @@ func TestFollowingEnds(t *testing.T) {
 
 func TestFileThatIsTornMovedOrBlocked(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "audit.jsonl")
-	os.WriteFile(file, []byte(`{"v":1,"session":"s","ca`), 0o600)
+	check(t, os.WriteFile(file, []byte(`{"v":1,"session":"s","ca`), 0o600))
 	l := open(t, Config{File: file})
 	record(t, l, "s", "after a crash")
 	if got := calls(t, l, "s"); !slices.Equal(got, []string{"after a crash"}) {
@@ -196,7 +201,7 @@ func TestFileThatIsTornMovedOrBlocked(t *testing.T) {
 	}
 
 	os.Remove(file)
-	os.Mkdir(file, 0o700)
+	check(t, os.Mkdir(file, 0o700))
 	if err := l.Record(Event{}); err == nil || !strings.Contains(err.Error(), "not a regular file") {
 		t.Errorf("with nowhere to write: %v", err)
 	}
@@ -213,10 +218,10 @@ func TestFileThatIsTornMovedOrBlocked(t *testing.T) {
 func TestWriteThatStopsHalfwayLeavesNoTrace(t *testing.T) {
 	l := open(t, Config{})
 	var limit syscall.Rlimit
-	syscall.Getrlimit(syscall.RLIMIT_FSIZE, &limit)
-	syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: 20, Max: limit.Max})
+	check(t, syscall.Getrlimit(syscall.RLIMIT_FSIZE, &limit))
+	check(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: 20, Max: limit.Max}))
 	err := l.Record(Event{Session: "s", Call: "refused"})
-	syscall.Setrlimit(syscall.RLIMIT_FSIZE, &limit)
+	check(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &limit))
 	record(t, l, "s", "next")
 	if got := calls(t, l, "s"); err == nil || !slices.Equal(got, []string{"next"}) {
 		t.Errorf("got %v, and then %q", err, got)
@@ -238,7 +243,7 @@ func TestStandardOutputThatStallsOrCloses(t *testing.T) {
 
 	l.stdout.timeout = time.Minute
 	lines := bufio.NewReader(reader)
-	lines.ReadString('\n')
+	_, _ = lines.ReadString('\n')
 	for deadline := time.Now().Add(time.Minute); l.Record(Event{Call: "seen"}) != nil; time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatal("the log did not recover")
@@ -255,6 +260,6 @@ func TestStandardOutputThatStallsOrCloses(t *testing.T) {
 func BenchmarkRecord(b *testing.B) {
 	l := open(b, Config{MaxSize: 1 << 20, MaxFiles: 1})
 	for b.Loop() {
-		l.Record(Event{Type: Call, Session: "session", Call: "call", Tool: "bash", Input: json.RawMessage(`{"command":"true"}`)})
+		check(b, l.Record(Event{Type: Call, Session: "session", Call: "call", Tool: "bash", Input: json.RawMessage(`{"command":"true"}`)}))
 	}
 }

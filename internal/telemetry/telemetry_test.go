@@ -111,7 +111,7 @@ func TestTracesOverGRPC(t *testing.T) {
 	}
 	server, c := grpc.NewServer(), grpcCollector{got: make(chan string, 1)}
 	collector.RegisterTraceServiceServer(server, c)
-	go server.Serve(listener)
+	go server.Serve(listener) //nolint:errcheck // it ends at Stop
 	defer server.Stop()
 	t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://"+listener.Addr().String())
 	t.Setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")

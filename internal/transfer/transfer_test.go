@@ -78,7 +78,7 @@ type liar struct {
 func (l liar) Pack(_ context.Context, w io.Writer, _, _ string) error {
 	out := tar.NewWriter(w)
 	for _, entry := range l.entries {
-		out.WriteHeader(&entry)
+		_ = out.WriteHeader(&entry) // Close tells
 	}
 	return out.Close()
 }

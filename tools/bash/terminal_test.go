@@ -22,14 +22,14 @@ func TestTerminal(t *testing.T) {
 		shown, _ := io.ReadAll(terminal)
 		screen <- shown
 	}()
-	io.WriteString(terminal, "stty size; sh -c 'touch ready; exec sleep 600'\n")
+	_, _ = io.WriteString(terminal, "stty size; sh -c 'touch ready; exec sleep 600'\n")
 	s.awaitFile("ready")
 	if err := terminal.Resize(Size{Rows: 33, Columns: 144}); err != nil {
 		t.Fatal(err)
 	}
-	io.WriteString(terminal, "\x03")
+	_, _ = io.WriteString(terminal, "\x03")
 	// The job keeps the terminal open after the shell has gone.
-	io.WriteString(terminal, `stty size; echo "$TERM in ${PWD##*/}"; sleep 600 & echo $! >job; exit 9`+"\n")
+	_, _ = io.WriteString(terminal, `stty size; echo "$TERM in ${PWD##*/}"; sleep 600 & echo $! >job; exit 9`+"\n")
 	shown := string(<-screen)
 	s.ok(`kill $(<job)`)
 	for _, text := range []string{"10 200", "33 144", "vt100 in workspace"} {
