@@ -35,18 +35,18 @@ import (
 )
 
 // serveContainerd starts containerd in this process, and returns once it listens.
-func serveContainerd(stateDir, runDir string) error {
-	address := filepath.Join(runDir, "containerd.sock")
+func serveContainerd(dir *stateDir) error {
+	address := dir.daemonSocket()
 	config := &serverconfig.Config{
 		Version:         version.ConfigVersion,
-		Root:            filepath.Join(stateDir, "containerd"),
-		State:           filepath.Join(runDir, "containerd"),
-		TempDir:         filepath.Join(runDir, "tmp"),
+		Root:            dir.path("containerd"),
+		State:           filepath.Join(dir.run, "containerd"),
+		TempDir:         filepath.Join(dir.run, "tmp"),
 		RequiredPlugins: []string{"io.containerd.server.v1.grpc", "io.containerd.grpc.v1.tasks"},
 		Plugins: map[string]any{
 			"io.containerd.server.v1.grpc":  map[string]any{"address": address},
 			"io.containerd.server.v1.ttrpc": map[string]any{"address": address + ".ttrpc"},
-			"io.containerd.shim.v1.manager": map[string]any{"socket_dir": filepath.Join(runDir, "s")},
+			"io.containerd.shim.v1.manager": map[string]any{"socket_dir": dir.shimSockets()},
 		},
 	}
 	if err := log.SetLevel("warn"); err != nil {

@@ -37,7 +37,7 @@ type daemon struct {
 }
 
 func startDaemon(ctx context.Context, dir *stateDir, log *slog.Logger) (*daemon, error) {
-	address := filepath.Join(dir.run, "containerd.sock")
+	address := dir.daemonSocket()
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
 	done := make(chan struct{})
 	d := &daemon{address: address, stop: func() { end(); <-done }}
@@ -102,7 +102,7 @@ func RunDaemonIfAsked() {
 		_, _ = io.Copy(io.Discard, os.Stdin) // ends when the worker does, however that happens
 		os.Exit(0)
 	}()
-	if err := serveContainerd(os.Args[1], os.Args[2]); err != nil {
+	if err := serveContainerd(&stateDir{root: os.Args[1], run: os.Args[2]}); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}

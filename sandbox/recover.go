@@ -43,11 +43,12 @@ func (r *Runtime) Recover(ctx context.Context, wanted map[string]bool) (map[stri
 		s := r.sandbox(State{ID: id, IDs: leased[id]})
 		if wanted[id] && s.load(ctx) {
 			adopted[id] = s
+			r.shims.kept.Store(id, s.Shim)
 		} else {
 			destroying.Go(func() error { return s.Destroy(ctx) })
 		}
 	}
-	return adopted, errors.Join(destroying.Wait(), r.killShims(ctx, adopted))
+	return adopted, errors.Join(destroying.Wait(), r.endOtherShims(ctx, adopted))
 }
 
 // load reports whether the sandbox was started and still runs.

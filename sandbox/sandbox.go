@@ -100,6 +100,12 @@ func (r *Runtime) Create(ctx context.Context, spec Spec) (_ *Sandbox, err error)
 	return s, nil
 }
 
+// Interrupted reports whether an error came of the death of containerd or a shim, so that another try may well work.
+func Interrupted(err error) bool {
+	// A shim's death comes through containerd as text alone.
+	return errdefs.IsUnavailable(err) || err != nil && strings.Contains(err.Error(), "ttrpc: closed")
+}
+
 func (r *Runtime) sandbox(state State) *Sandbox {
 	return &Sandbox{State: state, runtime: r, cgroup: r.cgroup.child(state.ID)}
 }
@@ -206,7 +212,12 @@ func (s *Sandbox) Destroy(ctx context.Context) error {
 	if err := errors.Join(err, s.staging().remove(), s.cgroup.remove(ctx)); err != nil {
 		return fmt.Errorf("remove sandbox %s: %w", s.ID, err)
 	}
-	return errors.Join(os.RemoveAll(s.dir()), os.RemoveAll(filepath.Join(s.runtime.run, "runc", s.runtime.name, s.ID)), s.IDs.release(s.dir()))
+	if s.runtime.shims.drop(s.ID) {
+		err = s.runtime.endShim(ctx, s.Shim)
+	}
+	// containerd hides a bundle before it deletes it, and does not look at it again if it dies between the two.
+	hidden := filepath.Join(s.runtime.run, "containerd", "io.containerd.runtime.v2.task", s.runtime.name, "."+s.ID)
+	return errors.Join(err, os.RemoveAll(hidden), os.RemoveAll(s.dir()), os.RemoveAll(filepath.Join(s.runtime.run, "runc", s.runtime.name, s.ID)), s.IDs.release(s.dir()))
 }
 
 // deleteContainer tries until the shim has seen the exit, and through a restart of the daemon.

@@ -18,6 +18,8 @@ import (
 	"github.com/envworker/envworker/tools"
 )
 
+const startTries = 3
+
 // box is a sandbox with the worker's ends of its connections.
 type box struct {
 	*sandbox.Sandbox
@@ -29,6 +31,15 @@ type box struct {
 	profile *profile
 	image   string
 	disk    string // where its disk file was then
+}
+
+// persist tries a start again that the death of containerd or a shim has cut short. No call has run by then.
+func persist(start func() (*box, error)) (*box, error) {
+	for try := 1; ; try++ {
+		if b, err := start(); !sandbox.Interrupted(err) || try == startTries {
+			return b, err
+		}
+	}
 }
 
 // startBox returns a sandbox whose guest has connected. The caller has read-locked w.starting.

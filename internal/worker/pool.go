@@ -84,7 +84,7 @@ func (w *Worker) startWarm(ctx context.Context, p *profile, pull sandbox.PullOpt
 func (w *Worker) addWarm(ctx context.Context, p *profile) error {
 	w.starting.RLock()
 	defer w.starting.RUnlock()
-	b, err := w.startWarm(ctx, p, w.settings.Load().Pull)
+	b, err := persist(func() (*box, error) { return w.startWarm(ctx, p, w.settings.Load().Pull) })
 	if err != nil {
 		return err
 	}

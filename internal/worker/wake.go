@@ -98,7 +98,7 @@ func (s *Session) start(p *profile) error {
 		}
 	} else {
 		var err error
-		if b, err = s.startCold(p, pinned, readOnly); err != nil {
+		if b, err = persist(func() (*box, error) { return s.startCold(p, pinned, readOnly) }); err != nil {
 			return err
 		}
 	}
