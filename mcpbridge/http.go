@@ -1,33 +1,19 @@
 package mcpbridge
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
-	"maps"
 	"net"
 	"net/http"
-	"net/http/httptrace"
-	"reflect"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/mark3labs/mcp-go/client/transport"
 	"github.com/mark3labs/mcp-go/mcp"
 
-	"github.com/envworker/envworker/internal/version"
 	"github.com/envworker/envworker/tools"
-)
-
-const (
-	maxErrorBody = 64 << 10
-	// deleteTimeout bounds the request that ends an HTTP session, and so the worker's exit.
-	deleteTimeout = 2 * time.Second
 )
 
 // streamable listens for notifications without ruling out the stateless protocol, as the library's option would.
@@ -126,117 +112,4 @@ func (c *conn) diagnoseStatus(ctx context.Context, refusal *statusError) error {
 		return notRun{refusal}
 	}
 	return refusal
-}
-
-// carrier puts credentials on every request of a connection, which the library does not do for the last.
-type carrier struct {
-	conn   *conn
-	base   http.RoundTripper
-	header http.Header
-	legacy atomic.Pointer[transport.SSE]
-}
-
-func (c *carrier) RoundTrip(request *http.Request) (*http.Response, error) {
-	if request.Method == http.MethodDelete {
-		ctx, cancel := context.WithTimeout(request.Context(), deleteTimeout)
-		defer cancel()
-		request = request.WithContext(ctx)
-	}
-	response, err := c.authorised(request)
-	if err != nil {
-		return nil, err
-	}
-	switch legacy := c.legacy.Load(); {
-	case request.Method == http.MethodPost && response.StatusCode >= 400:
-		return nil, c.refusal(response)
-	case request.Method == http.MethodGet && legacy != nil:
-		response.Body = &lineWatcher{ReadCloser: response.Body, onLine: func(line []byte) { c.answer(legacy, line) }}
-	case request.Method == http.MethodGet && response.StatusCode == http.StatusOK:
-		c.conn.server.markStale() // a change may have come while no stream was open
-	}
-	return response, nil
-}
-
-// authorised sends a request, and once more if it is refused and there are newer credentials.
-func (c *carrier) authorised(request *http.Request) (*http.Response, error) {
-	credentials := &c.conn.server.credentials
-	first, err := credentials.header(request.Context(), c.base, nil)
-	if err != nil {
-		return nil, notRun{err}
-	}
-	response, err := c.send(request, first)
-	if err != nil || response.StatusCode != http.StatusUnauthorized {
-		return response, err
-	}
-	_, _ = credentials.reread() // if they cannot be read, the refusal stands
-	second, err := credentials.header(request.Context(), c.base, first)
-	if err == nil && reflect.DeepEqual(first, second) {
-		return response, nil
-	}
-	_ = response.Body.Close()
-	if request = request.Clone(request.Context()); err == nil && request.GetBody != nil {
-		request.Body, err = request.GetBody()
-	}
-	if err != nil {
-		return nil, notRun{err}
-	}
-	return c.send(request, second)
-}
-
-func (c *carrier) send(request *http.Request, credentials http.Header) (*http.Response, error) {
-	var connected atomic.Bool
-	request = request.Clone(httptrace.WithClientTrace(request.Context(), &httptrace.ClientTrace{
-		GotConn: func(httptrace.GotConnInfo) { connected.Store(true) },
-	}))
-	request.Header.Set("User-Agent", "envworker/"+version.Version)
-	maps.Copy(request.Header, c.header)
-	maps.Copy(request.Header, credentials)
-	if host := credentials.Get("Host"); host != "" {
-		request.Host = host
-	}
-	response, err := c.base.RoundTrip(request)
-	if err != nil && !connected.Load() {
-		err = notRun{err}
-	}
-	return response, err
-}
-
-func (c *carrier) refusal(response *http.Response) error {
-	defer response.Body.Close()
-	body, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorBody)) // the status is enough
-	refusal := &statusError{code: response.StatusCode}
-	var message transport.JSONRPCResponse
-	if json.Unmarshal(body, &message) == nil && message.JSONRPC != "" && message.Error != nil {
-		refusal.rpc, body = (*rpcError)(message.Error), []byte(message.Error.Message)
-	} else if strings.Contains(response.Header.Get("Content-Type"), "html") {
-		return refusal
-	}
-	refusal.message = clip(strings.Join(strings.Fields(c.conn.server.bridge.secrets.mask(string(body))), " "), 500)
-	return refusal
-}
-
-// answer replies to a legacy SSE server's own requests. The library ignores them, and a server may hang up for that.
-func (c *carrier) answer(legacy *transport.SSE, line []byte) {
-	var request transport.JSONRPCRequest
-	data, ok := bytes.CutPrefix(line, []byte("data:"))
-	if !ok || !bytes.Contains(data, []byte(`"method"`)) || json.Unmarshal(data, &request) != nil || request.Method == "" || request.ID.IsNil() {
-		return
-	}
-	response := transport.NewJSONRPCErrorResponse(request.ID, mcp.METHOD_NOT_FOUND, "not supported", nil)
-	if request.Method == string(mcp.MethodPing) {
-		response = transport.NewJSONRPCResultResponse(request.ID, json.RawMessage("{}"))
-	}
-	body, _ := json.Marshal(response)
-	endpoint := legacy.GetEndpoint()
-	if endpoint == nil {
-		return
-	}
-	ctx, cancel := context.WithTimeout(c.conn.ctx, patience) // the stream waits, which bounds how many are under way
-	defer cancel()
-	if post, err := http.NewRequestWithContext(ctx, http.MethodPost, endpoint.String(), bytes.NewReader(body)); err == nil {
-		post.Header.Set("Content-Type", "application/json")
-		if accepted, err := c.RoundTrip(post); err == nil {
-			_ = accepted.Body.Close()
-		}
-	}
 }

@@ -140,6 +140,8 @@ func (c *converter) binary(kind string, item content, encoded string) {
 		c.blocks, c.shown, c.shownBytes = append(c.blocks, block), c.shown+1, c.shownBytes+len(block.Source.Data)
 	case errors.Is(err, media.ErrUnknown) && kind != "audio" && utf8.Valid(data) && !bytes.Contains(data, []byte{0}):
 		c.text(fmt.Sprintf("[%s]\n%s", what, data))
+	case errors.Is(err, media.ErrUnknown):
+		c.text(fmt.Sprintf("[%s, %d bytes%s]", what, len(data), cmp.Or(c.keep(item, data), "; left out, as a model cannot take it")))
 	default:
 		why := cmp.Or(err, fmt.Errorf("a result shows at most %d MiB", maxMediaBytes>>20))
 		c.text(fmt.Sprintf("[%s, %d bytes; not shown: %v%s]", what, len(data), why, c.keep(item, data)))
@@ -177,50 +179,40 @@ func decodeBase64(text string) ([]byte, error) {
 // addsStructure reports whether structuredContent holds a value that the content lacks. Most servers send everything
 // twice, but some send only a summary as text.
 func (r reply) addsStructure() bool {
-	const enough = 64 // values found in the content, which then counts as a copy
-	if len(r.Structured) == 0 || string(r.Structured) == "null" {
+	same := func(item content) bool { return item.Text == string(r.Structured) }
+	if len(r.Structured) == 0 || string(r.Structured) == "null" || slices.ContainsFunc(r.Content, same) {
 		return false
 	}
-	var said []string
+	said, blank := map[string]bool{}, true
 	for _, item := range r.Content {
-		if item.Text == string(r.Structured) {
-			return false
-		}
+		blank = blank && item.Type == "text" && strings.TrimSpace(item.Text) == ""
 		for part := &item; part != nil; part = part.Resource {
-			said = append(said, part.Text, part.Data, part.Blob, part.Type, part.MimeType, part.URI, part.Name)
+			for _, value := range append(scalars([]byte(part.Text)), part.Text, part.Data, part.Blob, part.Type, part.MimeType, part.URI, part.Name) {
+				said[value] = true
+			}
 		}
 	}
-	var value any
-	decoder := json.NewDecoder(bytes.NewReader(r.Structured))
-	decoder.UseNumber()
-	_ = decoder.Decode(&value) // it is a part of a valid message
-	values := scalars(nil, value)
-	for i := 0; i < len(values); i += 1 + len(values)/enough {
-		// Text that is JSON has escapes, so only a value's first plain stretch is looked for.
-		plain := values[i]
-		if end := strings.IndexFunc(plain, func(r rune) bool { return r < ' ' || r > '~' || strings.ContainsRune(`"\<>&/`, r) }); end >= 0 {
-			plain = plain[:end]
-		}
-		if !slices.ContainsFunc(said, func(text string) bool { return strings.Contains(text, plain) }) {
-			return true
-		}
-	}
-	return !slices.ContainsFunc(r.Content, func(item content) bool { return item.Type != "text" || strings.TrimSpace(item.Text) != "" })
+	return blank || slices.ContainsFunc(scalars(r.Structured), func(value string) bool { return !said[value] })
 }
 
-func scalars(found []string, value any) []string {
-	switch value := value.(type) {
-	case map[string]any:
-		for _, key := range slices.Sorted(maps.Keys(value)) {
-			found = scalars(found, value[key])
+// scalars returns the strings, numbers and booleans in JSON, as text. It returns none for what is not JSON.
+func scalars(data []byte) (found []string) {
+	var root any
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.UseNumber()
+	_ = decoder.Decode(&root)
+	for pending := []any{root}; len(pending) > 0; {
+		value := pending[len(pending)-1]
+		pending = pending[:len(pending)-1]
+		switch value := value.(type) {
+		case map[string]any:
+			pending = slices.AppendSeq(pending, maps.Values(value))
+		case []any:
+			pending = append(pending, value...)
+		case nil:
+		default:
+			found = append(found, fmt.Sprint(value))
 		}
-	case []any:
-		for _, item := range value {
-			found = scalars(found, item)
-		}
-	case nil:
-	default:
-		found = append(found, fmt.Sprint(value))
 	}
 	return found
 }

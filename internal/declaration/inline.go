@@ -80,7 +80,9 @@ func (in *inliner) keyword(keyword string, value any) (any, bool) {
 		out := &object{}
 		for name, item := range named.all() {
 			in.spend(len(name) + 4)
-			if keyword == "dependencies" && isNames(item) {
+			if keyword != "properties" && ShapeOf(name) == Reference {
+				continue
+			} else if keyword == "dependencies" && isNames(item) {
 				in.spend(len(encode(item)))
 				out.set(name, item)
 			} else {

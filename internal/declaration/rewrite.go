@@ -58,7 +58,8 @@ func parseRoot(schema json.RawMessage) (*object, error) {
 }
 
 func rewriteRoot(root *object) (Rewritten, error) {
-	flat, choices := flatten(root)
+	var unions flattener
+	flat, choices := unions.flatten(root)
 	if flat == nil {
 		return Rewritten{}, errors.New("its input schema does not describe an object")
 	}
@@ -68,6 +69,11 @@ func rewriteRoot(root *object) (Rewritten, error) {
 	for keyword, value := range flat.all() {
 		if keyword != "type" {
 			out.set(keyword, value)
+		}
+	}
+	for name := range unions.optional.all() {
+		if properties := out.child("properties"); properties.get(name) == nil {
+			properties.set(name, either(unions.optional.list(name)))
 		}
 	}
 	names := renameProperties(out)
@@ -88,111 +94,6 @@ func rewriteRoot(root *object) (Rewritten, error) {
 		result.Note = strings.TrimSpace(result.Note + " Give " + strings.Join(sets, "; or ") + ".")
 	}
 	return result, nil
-}
-
-// A choice lists the properties that each alternative of a union requires.
-type choice [][]any
-
-// flatten merges a schema's unions into it. It returns nil if no object can match.
-func flatten(value any) (*object, []choice) {
-	schema, _ := value.(*object)
-	kind := schema.get("type")
-	if value == false || value == (*object)(nil) || kind != nil && kind != "object" && !slices.Contains(schema.list("type"), "object") {
-		return nil, nil
-	}
-	flat := schema.clone()
-	flat.remove("allOf", "anyOf", "oneOf")
-	var choices []choice
-	for _, part := range schema.list("allOf") {
-		part, inner := flatten(part)
-		if part == nil {
-			return nil, nil
-		}
-		flat, choices = intersect(flat, part), append(choices, inner...)
-	}
-	for _, union := range []string{"anyOf", "oneOf"} {
-		var alternatives []*object
-		for _, alternative := range schema.list(union) {
-			if alternative, _ := flatten(alternative); alternative != nil {
-				alternatives = append(alternatives, alternative)
-			}
-		}
-		if len(alternatives) > 0 {
-			united, required := unite(alternatives)
-			if flat = intersect(flat, united); required != nil {
-				choices = append(choices, required)
-			}
-		} else if schema.get(union) != nil {
-			return nil, nil
-		}
-	}
-	return flat, choices
-}
-
-// intersect returns a schema with the properties and requirements of both. For other keywords, a's value stands.
-func intersect(a, b *object) *object {
-	out := a.clone()
-	for keyword, value := range b.all() {
-		switch {
-		case out.get(keyword) == nil:
-			out.set(keyword, value)
-		case keyword == "required":
-			out.set(keyword, distinct(slices.Concat(a.list(keyword), b.list(keyword))))
-		case keyword == "allOf":
-			out.set(keyword, slices.Concat(a.list(keyword), b.list(keyword)))
-		case keyword == "properties":
-			properties := a.child(keyword).clone()
-			for name, property := range b.child(keyword).all() {
-				if second, ok := property.(*object); ok && properties.get(name) != false {
-					property = intersect(properties.child(name), second)
-				} else if property == true && properties.get(name) != nil || properties.get(name) == false {
-					continue
-				}
-				properties.set(name, property)
-			}
-			out.set(keyword, properties)
-		}
-	}
-	return out
-}
-
-// unite returns a schema with the properties of every alternative, which requires what all of them require.
-func unite(alternatives []*object) (*object, choice) {
-	if len(alternatives) == 1 {
-		return alternatives[0], nil
-	}
-	forms := &object{}
-	count := map[any]int{}
-	for _, alternative := range alternatives {
-		for name, property := range alternative.child("properties").all() {
-			forms.set(name, append(forms.list(name), property))
-		}
-		for _, name := range alternative.list("required") {
-			count[name]++
-		}
-	}
-	properties := &object{}
-	for name := range forms.all() {
-		either := &object{}
-		either.set("anyOf", distinct(forms.list(name)))
-		if properties.set(name, either); len(either.list("anyOf")) == 1 {
-			properties.set(name, either.list("anyOf")[0])
-		}
-	}
-	united := &object{}
-	united.set("properties", properties)
-	common := slices.DeleteFunc(slices.Clone(alternatives[0].list("required")), func(name any) bool { return count[name] < len(alternatives) })
-	if len(common) > 0 {
-		united.set("required", common)
-	}
-	var required choice
-	for _, alternative := range alternatives {
-		if len(alternative.list("required")) == len(common) {
-			return united, nil // what is common is enough
-		}
-		required = append(required, alternative.list("required"))
-	}
-	return united, required
 }
 
 // renameProperties gives valid names to the top-level properties that lack them, and returns those by original name.

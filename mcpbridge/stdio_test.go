@@ -1,0 +1,134 @@
+package mcpbridge
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+)
+
+func shell(script string) Server { return Server{Command: []string{"sh", "-c", script}} }
+
+func TestAFloodOnStderrBlocksNothing(t *testing.T) {
+	t.Parallel()
+	h := start(t, stdioServer("plain"))
+	for range 3 {
+		h.gives("s_noisy", "", "ran noisy")
+	}
+}
+
+func TestAFailedStartGivesItsCause(t *testing.T) {
+	t.Parallel()
+	secretive := shell(`echo "bad key $KEY" >&2; exit 1`)
+	secretive.Env, secretive.Secrets = map[string]string{"KEY": "hunter2-hunter2"}, []string{"hunter2-hunter2"}
+	mute := shell("echo Usage: serve --stdio; exec sleep 60")
+	mute.ConnectTimeout = 2 * time.Second
+	h := startAll(t, map[string]Server{
+		"exits": shell("printf 'missing token' >&2; exit 2"), "secretive": secretive, "mute": mute,
+		"absent": {Command: []string{"no-such-program"}}, "spaced": {Command: []string{"npx -y server"}},
+		"nouser": {Command: []string{"true"}, User: "no-such-user"}, "nodir": {Command: []string{"true"}, Dir: "/no/such/dir"},
+		"good": stdioServer("plain"),
+	})
+	h.fails("exits_x", "", "did not run", "exit status 2", "missing token")
+	h.fails("secretive_x", "", "bad key [secret]")
+	h.fails("mute_x", "", "connect_timeout of 2s", "Usage: serve --stdio")
+	h.fails("absent_x", "", `no program "no-such-program" on the PATH`)
+	h.fails("spaced_x", "", "each argument as an item")
+	h.fails("nouser_x", "", `no user "no-such-user"`)
+	h.fails("nodir_x", "", "/no/such/dir")
+	h.gives("good_echo", "")
+	contains(t, h.log(), "missing token")
+	lacks(t, h.log(), "hunter2")
+}
+
+func TestADeathInMidCallIsNotReplayed(t *testing.T) {
+	t.Parallel()
+	h := start(t, stdioServer("plain"))
+	for range 2 {
+		h.fails("s_cut", "", "exit status 3", "out of memory", "may have run")
+		equal(t, h.gives("s_count", `{"of":"cut"}`), "0")
+	}
+}
+
+func TestRestartsBackOff(t *testing.T) {
+	t.Parallel()
+	starts := filepath.Join(t.TempDir(), "starts")
+	server := shell("echo >> " + starts)
+	server.User = "root"
+	began := time.Now()
+	h := start(t, server)
+	eventually(t, "four starts", func() bool {
+		h.fails("s_x", "", "not available")
+		lines, _ := os.ReadFile(starts)
+		return len(lines) >= 4
+	})
+	if took := time.Since(began); took < time.Second {
+		t.Errorf("four starts took only %v", took)
+	}
+}
+
+func TestStoppingEndsTheWholeProcessGroup(t *testing.T) {
+	t.Parallel()
+	server := stdioServer("stubborn")
+	server.Command = []string{"sh", "-c", `"$0"; true`, server.Command[0]}
+	h := start(t, server)
+	pid := h.whoami(Caller{}).PID
+	waiting := h.begin("s_wait", "")
+	h.awaitCount("wait", 1)
+	h.stop()
+	expect(t, <-waiting, true, "the worker is stopping", "may have run")
+	eventually(t, "the end of the launcher's child", func() bool { return !alive(pid) })
+	h.fails("s_echo", "", "did not run", "the worker is stopping")
+}
+
+func TestAServerThatStopsReadingIsReplaced(t *testing.T) {
+	t.Parallel()
+	server := stdioServer("plain")
+	server.Timeout = time.Second
+	h := start(t, server)
+	eventually(t, "deafness", func() bool { return !h.call("s_deafen", "").IsError })
+	h.fails("s_echo", fmt.Sprintf(`{"fill":%q}`, strings.Repeat("x", 1<<20)))
+	h.awaitCount("deafen", 0)
+	contains(t, h.log(), "stopped reading its input")
+}
+
+func TestAServerThatStopsAnsweringIsReplaced(t *testing.T) {
+	t.Parallel()
+	server := stdioServer("plain")
+	server.Timeout, server.ConnectTimeout = 500*time.Millisecond, 2*time.Second
+	h := start(t, server)
+	eventually(t, "the freeze", func() bool { return !h.call("s_freeze", "").IsError })
+	h.awaitCount("freeze", 0)
+	contains(t, h.log(), "did not list its tools within 2s")
+}
+
+func TestAServerHasNeitherRootNorTheWorkersEnvironment(t *testing.T) {
+	t.Setenv("ANTHROPIC_ENVIRONMENT_KEY", "not-for-servers")
+	closed := t.TempDir()
+	must(t, os.Chmod(closed, 0o700))
+	must(t, os.WriteFile(filepath.Join(closed, "sh"), []byte("#!/bin/sh\n"), 0o755))
+	t.Setenv("PATH", closed+":"+os.Getenv("PATH"))
+	as := func(user string) Server {
+		server := shell(`id; touch ~/mine && echo "home $HOME"`)
+		server.User = user
+		return server
+	}
+	h := startAll(t, map[string]Server{
+		"env":     {Command: []string{"env"}, Env: map[string]string{"GIVEN": "a b"}},
+		"default": as(""), "numeric": as("1234:5678"), "named": {Command: []string{"id"}, User: "daemon"},
+		"hidden": {Command: []string{filepath.Join(closed, "sh")}},
+	})
+	equal(t, len(regexp.MustCompile(`(?m)^\w+=`).FindAllString(h.fails("env_x", "", "GIVEN=a b", "PATH=", "HOME=", "LANG="), -1)), 4)
+	text := h.fails("default_x", "", "uid=65534", "gid=65534", "home /")
+	lacks(t, text, "root")
+	h.fails("numeric_x", "", "uid=1234 gid=5678 groups=5678", "home /")
+	h.fails("named_x", "", "uid=1(daemon)")
+	h.fails("hidden_x", "", "permission denied", "runs as the user nobody")
+	h.stop()
+	if _, err := os.Stat(regexp.MustCompile(`home (/[\w/-]+)`).FindStringSubmatch(text)[1]); err == nil {
+		t.Error("its directory is left behind")
+	}
+}
