@@ -31,7 +31,9 @@ func (s *server) call(ctx context.Context, call tools.Call, caller Caller) tools
 	ctx, cancel := context.WithTimeoutCause(ctx, s.config.Timeout, errTimedOut)
 	defer cancel()
 	t, err := s.find(ctx, call.Name)
-	if err != nil {
+	if err != nil && s.superseded() {
+		return s.bridge.Call(ctx, call, caller)
+	} else if err != nil {
 		return tools.Errorf("%s did not run: %v.", call.Name, err)
 	}
 	arguments, err := t.schema.Restore(call.Input)
@@ -68,7 +70,9 @@ func (s *server) call(ctx context.Context, call tools.Call, caller Caller) tools
 			break
 		}
 	}
-	if err != nil {
+	if _, unsent := errors.AsType[notRun](err); unsent && s.superseded() {
+		return s.bridge.Call(ctx, call, caller)
+	} else if err != nil {
 		return s.failure(ctx, call.Name, err).WithNotes(notes...)
 	}
 	return answer.result(call.ID, caller).WithNotes(notes...)

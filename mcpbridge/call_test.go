@@ -155,4 +155,11 @@ func TestSessionConnectionsAreBounded(t *testing.T) {
 	eventually(t, "two to be closed", func() bool { return mock.Count("DELETE") == 2 })
 	equal(t, h.callAs(Caller{Session: "2"}, "s_echo", "").Text(), "{}")
 	expect(t, h.callAs(Caller{Session: "0"}, "s_echo", ""), false, "is lost")
+
+	_, s := h.owner("s_echo")
+	s.mu.Lock()
+	s.sessions["2"].used = time.Now().Add(-maxSessionIdle)
+	s.mu.Unlock()
+	s.markStale()
+	eventually(t, "the idle one to be closed", func() bool { return mock.Count("DELETE") == 4 })
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -150,6 +151,28 @@ func TestAllowDenyAndDescriptions(t *testing.T) {
 	equal(t, mock.Count("tools/call"), 0)
 	contains(t, h.log(), `names \"serach\"`)
 	equal(t, strings.Count(h.log(), "level=WARN"), 1)
+}
+
+func TestCallsGoOnThroughReloads(t *testing.T) {
+	t.Parallel()
+	mock := new(mcptest.Server)
+	server := Server{URL: serve(t, mock.Streamable()), Concurrency: 1}
+	h := start(t, server)
+	var calls sync.WaitGroup
+	for range 4 {
+		calls.Go(func() {
+			for range 25 {
+				h.gives("s_echo", "")
+			}
+		})
+	}
+	for i := range 10 {
+		eventually(t, "more calls", func() bool { return mock.Count("echo") >= 5*i })
+		server.Timeout += time.Minute
+		must(t, h.Reload(map[string]Server{"s": server}))
+	}
+	calls.Wait()
+	equal(t, mock.Count("echo"), 100)
 }
 
 func TestReload(t *testing.T) {

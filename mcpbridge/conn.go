@@ -113,7 +113,8 @@ func (c *conn) handshake(wire transport.Interface) error {
 	c.wire = wire
 	peer := client.NewClient(wire, client.WithDiscoverTimeout(c.server.config.ConnectTimeout))
 	peer.OnNotification(func(n mcp.JSONRPCNotification) {
-		if n.Method == mcp.MethodNotificationToolsListChanged {
+		// A change may have come before a subscription began.
+		if n.Method == mcp.MethodNotificationToolsListChanged || n.Method == mcp.MethodNotificationSubscriptionsAcknowledged {
 			c.server.markStale()
 		}
 	})
@@ -161,9 +162,11 @@ func (c *conn) request(ctx context.Context, method mcp.MCPMethod, p params, head
 	}
 	var response *transport.JSONRPCResponse
 	done := make(chan error, 1)
+	sending, stop := context.WithCancel(context.WithoutCancel(ctx)) // the library would race a deadline with a timer of its own
+	defer stop()
 	go func() {
 		var err error
-		response, err = c.wire.SendRequest(ctx, request)
+		response, err = c.wire.SendRequest(sending, request)
 		done <- err
 	}()
 	var err error

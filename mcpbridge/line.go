@@ -48,15 +48,11 @@ func (l *line) acquire(ctx context.Context, forCall bool) (*conn, error) {
 		l.mu.Unlock()
 		return c, nil
 	}
-	// An attempt over HTTP costs no more than the call would, so only a command has to sit out its backoff.
-	failed := l.err
-	if l.closed != nil {
-		defer l.mu.Unlock()
-		return nil, l.closed
-	} else if l.dialing == nil && failed != nil && l.server.config.URL == "" && time.Now().Before(l.retryAt) {
+	if err := l.refusal(forCall); err != nil {
 		l.mu.Unlock()
-		return nil, failed
+		return nil, err
 	}
+	failed := l.err
 	start := l.dialing == nil
 	if start {
 		l.dialing = make(chan struct{})
@@ -86,6 +82,20 @@ func (l *line) acquire(ctx context.Context, forCall bool) (*conn, error) {
 		return nil, l.conn.reason()
 	}
 	return l.conn, nil
+}
+
+// refusal says why no connection may be made now. A call sits out the backoff only for a command that failed to start:
+// an attempt over HTTP costs no more than the call would.
+func (l *line) refusal(forCall bool) error {
+	switch {
+	case l.closed != nil:
+		return l.closed
+	case l.dialing != nil || time.Now().After(l.retryAt) || forCall && (l.err == nil || l.server.config.URL != ""):
+		return nil
+	case l.err != nil:
+		return l.err
+	}
+	return l.conn.reason()
 }
 
 // connect makes a connection, and stays to clear it away.

@@ -25,6 +25,7 @@ const (
 	maxListed  = 2000
 	// maxSessionConnections is for each server. Past it, the one that has been idle longest is closed.
 	maxSessionConnections = 128
+	maxSessionIdle        = time.Hour
 )
 
 // server supervises one MCP server, under one config.
@@ -96,6 +97,7 @@ func (s *server) supervise() {
 		}
 		s.report(err)
 		markTried()
+		s.closeIdle()
 
 		// Some servers announce a change after every listing. They are listed less and less often.
 		s.pause(gap, lost, nil)
@@ -257,6 +259,16 @@ func (s *server) lineFor(caller Caller) *line {
 	return own
 }
 
+func (s *server) closeIdle() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, own := range s.sessions {
+		if time.Since(own.used) > maxSessionIdle {
+			own.hangUp(errors.New("it was idle"))
+		}
+	}
+}
+
 func (s *server) endSession(id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -265,6 +277,9 @@ func (s *server) endSession(id string) {
 		delete(s.sessions, id)
 	}
 }
+
+// superseded reports whether a reload has replaced or removed the server.
+func (s *server) superseded() bool { return s.ctx.Err() != nil && s.bridge.ctx.Err() == nil }
 
 // retire lets running calls finish, and then closes every connection.
 func (s *server) retire() {

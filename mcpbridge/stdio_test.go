@@ -55,18 +55,23 @@ func TestADeathInMidCallIsNotReplayed(t *testing.T) {
 
 func TestRestartsBackOff(t *testing.T) {
 	t.Parallel()
-	starts := filepath.Join(t.TempDir(), "starts")
-	server := shell("echo >> " + starts)
-	server.User = "root"
-	began := time.Now()
-	h := start(t, server)
-	eventually(t, "four starts", func() bool {
-		h.fails("s_x", "", "not available")
-		lines, _ := os.ReadFile(starts)
-		return len(lines) >= 4
-	})
-	if took := time.Since(began); took < time.Second {
-		t.Errorf("four starts took only %v", took)
+	const handshake = `; read l; echo '{"id":1,"result":{"protocolVersion":"2025-06-18"}}'; read l; echo '{"method":"notifications/tools/list_changed"}'`
+	for _, script := range []string{"", handshake} {
+		starts := filepath.Join(t.TempDir(), "starts")
+		server := shell("echo >> " + starts + script)
+		server.User = "root"
+		began := time.Now()
+		h := start(t, server)
+		eventually(t, "four starts", func() bool {
+			if script == "" {
+				h.fails("s_x", "", "not available")
+			}
+			lines, _ := os.ReadFile(starts)
+			return len(lines) >= 4
+		})
+		if took := time.Since(began); took < time.Second {
+			t.Errorf("four starts of %q took only %v", script, took)
+		}
 	}
 }
 

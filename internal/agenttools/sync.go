@@ -1,6 +1,7 @@
 package agenttools
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -97,7 +98,8 @@ func (a Agent) explain(action string, err error) error {
 	if refusal.StatusCode == http.StatusUnauthorized || refusal.StatusCode == http.StatusForbidden {
 		hint = " (ANTHROPIC_API_KEY must be an API key of the agent's workspace, not an environment key)"
 	}
-	return fmt.Errorf("%s the agent %s: the API answered %d: %.500s%s", action, a.ID, refusal.StatusCode, refusal.Message, hint)
+	return fmt.Errorf("%s the agent %s: the API answered %d: %.500s%s", action, a.ID, refusal.StatusCode,
+		cmp.Or(refusal.Message, http.StatusText(refusal.StatusCode)), hint)
 }
 
 // merge keeps every entry in its place, and puts new ones last.

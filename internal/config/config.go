@@ -40,7 +40,7 @@ type Config struct {
 	Link    Link    `yaml:"link"`
 	Hub     Hub     `yaml:"hub"`
 
-	MCPServers map[MCPName]MCPServer `yaml:"mcp_servers"`
+	MCPServers MCPServers `yaml:"mcp_servers"`
 
 	WebSearch WebSearch `yaml:"web_search"`
 

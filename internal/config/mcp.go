@@ -14,6 +14,20 @@ import (
 	"github.com/envworker/envworker/mcpbridge"
 )
 
+// MCPServers are the internal MCP servers, by name.
+type MCPServers map[MCPName]MCPServer
+
+// check finds a name with nothing after it, which is never decoded.
+func (m *MCPServers) check() error {
+	for _, name := range slices.Sorted(maps.Keys(*m)) {
+		server := (*m)[name]
+		if err := server.check(); err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+	}
+	return nil
+}
+
 // MCPServer is one internal MCP server.
 type MCPServer struct {
 	Command Command            `yaml:"command"`

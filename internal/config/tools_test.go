@@ -7,7 +7,7 @@ import (
 )
 
 func TestDisabledToolsMustBeTheWorkers(t *testing.T) {
-	const servers = "\nmcp_servers: {tickets: null}"
+	const servers = "\nmcp_servers: {tickets: {command: [tickets-mcp]}}"
 	for list, want := range map[string]string{
 		"[bash, web_fetch, tickets_delete]": "[bash web_fetch tickets_delete]",
 		"null":                              "[]",
