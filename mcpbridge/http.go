@@ -38,7 +38,8 @@ func (c *conn) openHTTP(config Server, header http.Header) error {
 
 	wire, err := transport.NewStreamableHTTP(config.URL, transport.WithHTTPBasicClient(client), transport.WithHTTPLogger(quiet),
 		transport.WithHTTPMaxMessageBytes(tools.MaxMessageBytes),
-		transport.WithContinuousListening(), transport.WithContinuousListeningBackoff(time.Second, lastRetry))
+		transport.WithContinuousListening(),                              //nolint:staticcheck // older servers announce changes in no other way
+		transport.WithContinuousListeningBackoff(time.Second, lastRetry)) //nolint:staticcheck // as above
 	if err != nil {
 		return err
 	}

@@ -76,13 +76,12 @@ func (s *stdio) quote() string {
 // Read gives the connection a reason before the library sees the end.
 func (s *stdio) Read(p []byte) (int, error) {
 	n, err := s.messages.Read(p)
-	if errors.Is(err, errTooLarge) {
-		s.conn.abort(err)
-	} else if err != nil {
-		s.conn.abort(s.farewell())
-	} else {
+	if err == nil {
 		return n, nil
+	} else if !errors.Is(err, errTooLarge) {
+		err = s.farewell()
 	}
+	s.conn.abort(err)
 	return n, io.EOF
 }
 

@@ -82,7 +82,8 @@ func (in *inliner) keyword(keyword string, value any) (any, bool) {
 			in.spend(len(name) + 4)
 			if keyword != "properties" && ShapeOf(name) == Reference {
 				continue
-			} else if keyword == "dependencies" && isNames(item) {
+			}
+			if keyword == "dependencies" && isNames(item) {
 				in.spend(len(encode(item)))
 				out.set(name, item)
 			} else {
