@@ -93,7 +93,7 @@ func (it *item) execute(ctx context.Context, u *use) (tools.Result, error) {
 		return tools.Errorf("The worker cannot set up this session, so the call did not run: %v", err), nil
 	case !it.lease.live():
 		return tools.Result{}, it.giveUp()
-	case u.interrupted.Err() != nil:
+	case isClosed(u.interrupted.Done()):
 		return tools.Errorf("The user interrupted this call."), nil
 	}
 
@@ -183,7 +183,7 @@ func (it *item) deliver(ctx context.Context, u *use, result tools.Result) error 
 			}
 			var cancel context.CancelFunc
 			wanted, cancel = context.WithTimeout(it.life, shutdownGrace/2)
-			defer cancel() //nolint:gocritic // reached at most once
+			defer cancel() // reached at most once
 		}
 	}
 }

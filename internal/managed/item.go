@@ -169,7 +169,7 @@ func (it *item) attend() error {
 		// The retries are there for Retry-After, which the runner's own do not read.
 		RequestOptions: []option.RequestOption{option.WithMiddleware(it.feed.intercept), it.auth, option.WithMaxRetries(2)},
 	})
-	for runner.Next() { //nolint:revive // the dispatcher has dealt with each call
+	for runner.Next() { // the dispatcher has dealt with each call
 	}
 	_ = runner.Close() // never fails
 	why := runner.Err()
