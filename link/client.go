@@ -147,7 +147,7 @@ func (c *Client) Run(ctx context.Context) error {
 			}
 		}
 		if ctx.Err() != nil {
-			return nil
+			return nil //nolint:nilerr // that is why the connection ended
 		}
 		if err.Error() != reported {
 			reported = err.Error()

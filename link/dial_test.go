@@ -19,7 +19,7 @@ import (
 func TestParseURL(t *testing.T) {
 	for raw, want := range map[string]string{
 		"wss://hub.example.com/v1/link": "wss://hub.example.com/v1/link",
-		" HTTPS://hub.example.com/\n":   "wss://hub.example.com/v1/link",
+		"HTTPS://hub.example.com/\r\n":  "wss://hub.example.com/v1/link",
 		"wss://example.com/x/link":      "wss://example.com/x/link",
 		"http://127.0.0.1:1":            "ws://127.0.0.1:1/v1/link",
 		"ws://LocalHost":                "ws://LocalHost/v1/link",

@@ -21,10 +21,10 @@ import (
 const maxTurns = 50
 
 func main() {
-	model := flag.String("model", string(anthropic.ModelClaudeOpus5_5), "the model to use")
+	model := flag.String("model", anthropic.ModelClaudeOpus5_5, "the model to use")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	err := run(ctx, anthropic.Model(*model), strings.Join(flag.Args(), " "))
+	err := run(ctx, *model, strings.Join(flag.Args(), " "))
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "agent:", err)

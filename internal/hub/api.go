@@ -79,7 +79,7 @@ func (h *Hub) routes() *http.ServeMux {
 			return serve(w, r, found)
 		}))
 	}
-	mux.Handle("/", handler(noRoute(mux)))
+	mux.Handle("/", noRoute(mux))
 	return mux
 }
 

@@ -156,7 +156,9 @@ func (h *Hub) Run(ctx context.Context) error {
 	stopping, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*stopGrace)
 	defer cancel()
 	_ = server.Shutdown(stopping) // Close ends what is left
-	<-served
+	if err := <-served; !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve the hub: %w", err)
+	}
 	return nil
 }
 
