@@ -76,6 +76,7 @@ func (s *Sandbox) ociSpec(ctx context.Context, spec Spec) (*oci.Spec, error) {
 	if err != nil {
 		return nil, err
 	}
+	out.Version = "1.0.2" // nothing here is newer, and Debian 12's crun refuses a later one
 	out.Process.User = specs.User{UID: spec.Image.uid, GID: spec.Image.gid, AdditionalGids: spec.Image.groups, Umask: new(uint32(0o022))}
 	out.Process.Rlimits = []specs.POSIXRlimit{{Type: "RLIMIT_CORE"}} // a core pattern can pipe to a program on the host
 	out.Mounts = s.mounts(spec)
