@@ -24,7 +24,7 @@ resources:
   requests: {cpu: "2", memory: 16Gi}
   limits: {memory: 16Gi}
 
-# A volume for each worker. It must be ext4, XFS or Btrfs, not NFS.
+# A volume for each worker. It must be ext4, XFS or Btrfs, not NFS. Kubernetes lets no upgrade change these two.
 storage:
   size: 100Gi
   className: "" # the cluster's default

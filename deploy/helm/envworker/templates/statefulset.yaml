@@ -47,10 +47,6 @@ spec:
           {{- end }}
           ports:
             - {name: metrics, containerPort: {{ include "envworker.port" . }}}
-          startupProbe: # the first start may pull images
-            httpGet: {path: /healthz, port: metrics}
-            periodSeconds: 2
-            failureThreshold: 450
           livenessProbe: # patient, since a restart ends every sandbox's processes
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 20
