@@ -51,3 +51,44 @@ SEED ?= 1
 .PHONY: soak
 soak: linux build .cache/debian.tar
 	$(e2e) -tags soak -timeout 1h -v ./e2e -run '^TestSoak$$' -soak.sessions $(SESSIONS) -soak.seed $(SEED)
+
+# --- Releases, and the tests that need heavy tools. See docs/deploy.md.
+
+DIST := dist
+ARCHES := amd64 arm64
+DISTFLAGS := -trimpath
+.PHONY: dist test-deploy test-vm docker-packages
+
+dist:
+	mkdir -p "$(DIST)" && rm -f "$(DIST)"/envworker_*
+	for arch in $(ARCHES); do \
+		GOOS=linux GOARCH=$$arch go build $(DISTFLAGS) -ldflags '$(LDFLAGS)' -o .cache/$$arch/ ./cmd/... && \
+		scripts/package.sh '$(VERSION)' $$arch .cache/$$arch "$(DIST)" || exit; \
+	done
+	cd "$(DIST)" && sha256sum envworker_* >SHA256SUMS
+
+test-deploy test-vm: PATH := $(CURDIR)/.cache/tools/bin:$(PATH)
+
+# The tests that only the deploy tag has.
+test-deploy: linux build .cache/base.tar .cache/tools
+	$(e2e) -timeout 30m -tags deploy -v ./... -run "$$(scripts/tests-in.sh $$(git grep -l '^//go:build.*deploy' -- '*_test.go'))"
+
+test-vm: linux build .cache/base.tar .cache/tools .cache/debian.tar .cache/vm.ext4
+	$(SUDO) scripts/test-vm.sh $(SUITES)
+
+docker-packages: linux
+	@$(SUDO) scripts/packages.sh docker
+
+.cache/base.tar: Dockerfile scripts/deploy-systems.sh | docker-packages
+	mkdir -p .cache
+	$(SUDO) scripts/deploy-systems.sh base .cache
+
+.cache/vm.ext4: scripts/deploy-systems.sh | docker-packages
+	mkdir -p .cache
+	$(SUDO) scripts/packages.sh vm
+	$(SUDO) scripts/deploy-systems.sh vm .cache
+
+.cache/tools:
+	@command -v micromamba >/dev/null || { echo "Install micromamba: these tests take Kubernetes, Helm, Compose and SeaweedFS from conda-forge."; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \
+		kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose seaweedfs
