@@ -96,7 +96,7 @@ func containerKeepsFiles(t *testing.T, docker *rig.Docker, port, namespace strin
 		s.Must("echo " + step.name + " >last; sleep 1000 &")
 		step.do()
 		containerLinked(t, h)
-		rig.Contains(t, s.Must("cat answer ~/answer /tmp/answer last"), "42\n42\n42\n"+step.name+"\n", "The sandbox ended")
+		rig.Contains(t, s.Must("cat answer ~/answer /tmp/answer last"), "42\n42\n42\n"+step.name, "The sandbox ended")
 	}
 
 	docker.Must(t, "rm", "--force", id)

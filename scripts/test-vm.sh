@@ -41,7 +41,9 @@ for suite in $suites; do
 		;;
 	container)
 		# The image is built out here, where that is quick.
-		(cd e2e && ENVWORKER_IMAGE=$files/image.tar "$files/e2e/test" -test.run '^TestContainer$/^image$')
+		image=${ENVWORKER_IMAGE:-$work/image.tar}
+		[[ -f $image ]] || (cd e2e && ENVWORKER_IMAGE=$image "$files/e2e/test" -test.run '^TestContainer$/^image$')
+		cp "$image" "$files/image.tar"
 		cp "$(command -v docker-compose)" "$files/bin"
 		tests=(e2e/deploy_container_test.go)
 		;;
