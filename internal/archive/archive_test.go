@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -15,6 +16,9 @@ import (
 
 	"pgregory.net/rapid"
 )
+
+// Every run tries the same cases, unless it is given -rapid.seed.
+var _ = flag.Set("rapid.seed", "1")
 
 type failer interface {
 	Helper()

@@ -70,6 +70,9 @@ func TestNoIDIsForgottenAndNoResultIsWrong(t *testing.T) {
 					t.Fatalf("seed %d: %s has the result %v: %v", seed, id, got, err)
 				}
 			}
+			if got := j.Latest(10); !reflect.DeepEqual(got, started[len(started)-10:]) {
+				t.Errorf("seed %d: the latest calls are %q", seed, got)
+			}
 			if j.resultBytes > j.limit {
 				t.Errorf("seed %d: it holds %d bytes of results", seed, j.resultBytes)
 			}

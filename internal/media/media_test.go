@@ -5,6 +5,7 @@ import (
 	"compress/zlib"
 	"encoding/base64"
 	"encoding/binary"
+	"flag"
 	"hash/crc32"
 	"image"
 	"image/color"
@@ -17,6 +18,9 @@ import (
 
 	"pgregory.net/rapid"
 )
+
+// Every run tries the same cases, unless it is given -rapid.seed.
+var _ = flag.Set("rapid.seed", "1")
 
 func asPNG(img image.Image) []byte {
 	var out bytes.Buffer

@@ -45,7 +45,7 @@ func (t Tools) grep(ctx context.Context, call tools.Call) (tools.Result, error) 
 	}
 	lines := strings.TrimSuffix(out.Text(), "\n")
 	if ctx.Err() != nil {
-		return tools.Errorf("%s\n[grep stopped early: %v]", lines, context.Cause(ctx)), nil
+		return tools.Errorf("%s\n[grep stopped early: %v]", lines, context.Cause(ctx)), nil //nolint:nilerr // the matches so far go with the cause
 	}
 	if lines == "" {
 		lines = noMatches

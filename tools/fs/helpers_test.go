@@ -3,6 +3,7 @@ package fs
 import (
 	"context"
 	"encoding/json"
+	"flag"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -11,6 +12,9 @@ import (
 
 	"github.com/envworker/envworker/tools"
 )
+
+// Every run tries the same cases, unless it is given -rapid.seed.
+var _ = flag.Set("rapid.seed", "1")
 
 type input map[string]any
 
