@@ -12,8 +12,8 @@ import (
 	"github.com/envworker/envworker/internal/store/storetest"
 )
 
-// These need a real server.
-func init() {
+// TestOnSeaweedFS adds the scenarios that need a real server.
+func TestOnSeaweedFS(t *testing.T) {
 	scenarios["archives in parts"] = func(t *testing.T, a, b peer) {
 		data := make([]byte, 4*partBytes)
 		rand.Read(data)
@@ -40,4 +40,5 @@ func init() {
 		_, err := New(t.Context(), config)
 		wantError(t, err, "signature")
 	}
+	runScenarios(t)
 }

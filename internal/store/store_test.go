@@ -325,7 +325,7 @@ var scenarios = map[string]func(t *testing.T, a, b peer){
 	},
 }
 
-func TestStore(t *testing.T) {
+func runScenarios(t *testing.T) {
 	// This is how ECS gives a task its role. With it set, the client asks no other address.
 	role := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		fmt.Fprintf(w, `{"AccessKeyId":%q,"SecretAccessKey":%q,"Expiration":"2100-01-01T00:00:00Z"}`, storetest.AccessKey, storetest.SecretKey)
