@@ -9,7 +9,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH):/usr/sbin:/sb
 # e2e runs a Go test as root, on the binaries in bin/.
 e2e = ENVWORKER_BIN="$(CURDIR)/bin" go test -count=1 $(if $(SUDO),-exec '$(SUDO)')
 
-.PHONY: build install run test lint linux
+.PHONY: build install run test bench lint linux
 
 build:
 	go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
@@ -23,6 +23,12 @@ run: linux build
 
 test: linux build .cache/debian.tar e2e/npm/node_modules
 	$(e2e) -timeout 12m -parallel 6 ./...
+
+# make bench ARGS=-h lists the jobs.
+bench: linux build .cache/debian.tar | test-packages
+	@$(SUDO) scripts/packages.sh docker
+	go build -ldflags '-s -w' -o .cache/bench/ ./bench/...
+	@$(SUDO) env ENVWORKER_BIN="$(CURDIR)/bin" .cache/bench/bench $(ARGS)
 
 lint:
 	go vet -tags deploy,soak,vm ./...

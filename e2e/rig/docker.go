@@ -110,18 +110,31 @@ func (d *Docker) Forward(t T, port string) string {
 	return listener.Addr().String()
 }
 
-// dial leaves its thread in the daemon's network namespace, and locked, so that the thread ends with the goroutine.
-func (d *Docker) dial(port string) (net.Conn, error) {
+func (d *Docker) dial(port string) (conn net.Conn, err error) {
+	err = d.InNetwork(func() error {
+		conn, err = net.Dial("tcp4", "127.0.0.1:"+port)
+		return err
+	})
+	return conn, err
+}
+
+// InNetwork calls do in the daemon's network namespace. Sockets that it makes stay there.
+func (d *Docker) InNetwork(do func() error) error {
 	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", d.PID))
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer namespace.Close()
-	runtime.LockOSThread()
-	if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
-		return nil, err
-	}
-	return net.Dial("tcp4", "127.0.0.1:"+port)
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
+		err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET)
+		if err == nil {
+			err = do()
+		}
+		done <- err
+	}()
+	return <-done
 }
 
 func (d *Docker) close() {
