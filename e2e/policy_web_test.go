@@ -111,8 +111,8 @@ func TestPolicyFetchGivesPagesAndDocuments(t *testing.T) {
 	}
 
 	rig.Check(t, s.UpdateTools(t.Context(), policyList(t, "{name: web_fetch, max_content_tokens: 50, permission_policy: {type: always_ask}}")))
-	wait := policyHold(t, s, tools.Call{ID: "capped", Name: "web_fetch", Input: rig.Input{"url": w.url("a.example/long?capped")}.JSON()})
-	w.wantNoRequest(t, "capped")
+	wait := policyHold(t, s, tools.Call{ID: "capped", Name: "web_fetch", Input: rig.Input{"url": w.url("a.example/long?" + s.ID)}.JSON()})
+	w.wantNoRequest(t, s.ID)
 	rig.Check(t, s.Confirm(t.Context(), "capped", true, ""))
 	if got := wait().Text(); len(got) > 400 || !strings.Contains(got, "Cut at max_content_tokens (50)") {
 		t.Errorf("got %.1000s", got)

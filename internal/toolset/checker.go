@@ -78,9 +78,10 @@ func (c *checker) err() error {
 func (c *checker) is(f field, want kind) bool {
 	if f.isSet() && f.kind != want {
 		found := string(f.kind)
-		if f.kind == text {
+		switch f.kind {
+		case text:
 			found = fmt.Sprintf("the string %.60q", f.text)
-		} else if f.kind == boolean || f.kind == number {
+		case boolean, number:
 			found = fmt.Sprintf("%.60s", f.text)
 		}
 		c.failf(f, "expected %s, not %s", want, found)

@@ -67,7 +67,7 @@ func input(key, value string) json.RawMessage {
 func serving(t *testing.T, contentType, body string, adjust ...func(*Fetcher)) tools.Result {
 	fetcher := newInternet(t, func(w http.ResponseWriter, _ *http.Request) {
 		w.Header()["Content-Type"] = strings.FieldsFunc(contentType, func(rune) bool { return false })
-		io.WriteString(w, body)
+		_, _ = io.WriteString(w, body)
 	}).fetcher()
 	for _, change := range adjust {
 		change(&fetcher)
@@ -110,7 +110,7 @@ func TestFetchChecksTheURLAndEveryRedirect(t *testing.T) {
 				w.Header().Set("Location", cmp.Or(r.URL.Query().Get("to"), "/loop"))
 				w.WriteHeader(http.StatusFound)
 			}
-			io.WriteString(w, r.Referer()+"arrived")
+			_, _ = io.WriteString(w, r.Referer()+"arrived")
 		})
 		got := web.fetcher().Fetch(t.Context(), input("url", c.url))
 		if !strings.HasPrefix(got.Text(), c.want) || got.IsError == strings.HasSuffix(c.want, "arrived") || !slices.Equal(web.dialled, c.dialled) {
@@ -197,13 +197,13 @@ func TestFetchReportsFailures(t *testing.T) {
 		switch r.URL.Path {
 		case "/short":
 			w.Header().Set("Content-Length", "5000")
-			io.WriteString(w, strings.Repeat("x", 1000))
+			_, _ = io.WriteString(w, strings.Repeat("x", 1000))
 		case "/brotli":
 			w.Header().Set("Content-Encoding", "br")
-			io.WriteString(w, "abc")
+			_, _ = io.WriteString(w, "abc")
 		default:
 			w.WriteHeader(http.StatusNotFound)
-			io.WriteString(w, "<h1>Gone</h1>"+strings.Repeat("x ", 9000))
+			_, _ = io.WriteString(w, "<h1>Gone</h1>"+strings.Repeat("x ", 9000))
 		}
 	})
 	for path, want := range map[string]string{
@@ -236,7 +236,7 @@ func TestFetchCutsAHugeCompressedPage(t *testing.T) {
 		w.Header().Set("Content-Encoding", "gzip")
 		zipped, _ := gzip.NewWriterLevel(w, gzip.BestSpeed)
 		for range 40 {
-			io.WriteString(zipped, strings.Repeat("€", 1<<18))
+			_, _ = io.WriteString(zipped, strings.Repeat("€", 1<<18))
 		}
 		zipped.Close()
 	})
@@ -253,7 +253,7 @@ func TestFetchGivesUpOnAServerThatStalls(t *testing.T) {
 				client, server := net.Pipe()
 				go func() {
 					_, _ = server.Read(make([]byte, 4096))
-					io.WriteString(server, sent)
+					_, _ = io.WriteString(server, sent)
 					io.Copy(io.Discard, server) //nolint:errcheck // until the client hangs up
 				}()
 				return client, nil
@@ -266,7 +266,7 @@ func TestFetchGivesUpOnAServerThatStalls(t *testing.T) {
 }
 
 func TestFetchVerifiesCertificates(t *testing.T) {
-	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { io.WriteString(w, r.Proto) }))
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = io.WriteString(w, r.Proto) }))
 	server.EnableHTTP2 = true
 	server.StartTLS()
 	defer server.Close()
@@ -285,7 +285,7 @@ func BenchmarkFetch(b *testing.B) {
 		body := awkwardPages(size)["usual"]
 		fetcher := newInternet(b, func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Content-Type", "text/html")
-			io.WriteString(w, body)
+			_, _ = io.WriteString(w, body)
 		}).fetcher()
 		b.Run(fmt.Sprint(size), func(b *testing.B) {
 			for b.Loop() {

@@ -30,7 +30,7 @@ func TestSearchSendsTheQueryAsTextWithTheLocation(t *testing.T) {
 		asked := make(chan string, 1)
 		got := newSearcher(t, path, func(w http.ResponseWriter, r *http.Request) {
 			asked <- r.Header.Get("X-Key") + r.URL.String()
-			io.WriteString(w, `{"results":[]}`)
+			_, _ = io.WriteString(w, `{"results":[]}`)
 		}).Search(t.Context(), input("query", "css !important\n:hover a&format=html site:x.org"),
 			SearchOptions{Location: Location{City: "Lyon", Country: "FR", Timezone: "Europe/Paris"}})
 		want = "k" + fmt.Sprintf(want, url.QueryEscape(`css "!important" ":hover" a&format=html site:x.org`))
@@ -84,9 +84,9 @@ func TestSearchFailuresNameTheCause(t *testing.T) {
 		case "dropped":
 			panic(http.ErrAbortHandler)
 		case "engines":
-			io.WriteString(w, `{"results":[],"unresponsive_engines":[["a","timeout"]]}`)
+			_, _ = io.WriteString(w, `{"results":[],"unresponsive_engines":[["a","timeout"]]}`)
 		default:
-			io.WriteString(w, r.FormValue("q"))
+			_, _ = io.WriteString(w, r.FormValue("q"))
 		}
 	})
 	for query, want := range map[string]string{
