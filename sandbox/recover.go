@@ -108,7 +108,7 @@ func Purge(ctx context.Context, config Config, also func() error) error {
 		if r.client != nil {
 			_ = r.client.NamespaceService().Delete(ctx, r.name) // it may never have been used
 		}
-		for _, name := range []string{"containerd", "bin", "layers", "version", "lock"} {
+		for _, name := range slices.Concat(ownNames, []string{"version", "lock"}) {
 			if err := os.RemoveAll(r.path(name)); err != nil {
 				return err
 			}
@@ -124,7 +124,7 @@ func halt(ctx context.Context, config Config, locked func(*Runtime) error) (err 
 		return err
 	}
 	r := &Runtime{log: slog.Default(), creating: make(chan struct{}, 8)}
-	if r.stateDir, err = lockStateDir(config.StateDir); err != nil {
+	if r.stateDir, err = lockStateDir(config); err != nil {
 		return err
 	}
 	defer r.Close()

@@ -25,6 +25,8 @@ const cleanupTimeout = time.Minute
 type Config struct {
 	// StateDir holds images and binaries. One Runtime at a time can have it.
 	StateDir string
+	// Reserved names the caller's own files there. A directory that has one before its first use is refused.
+	Reserved []string
 	// Address is the socket of an existing containerd. Empty starts the embedded one.
 	Address string
 	// BinDir has envworker-guest and envworker-shim. Empty is the directory of this program.
@@ -56,7 +58,7 @@ func Open(ctx context.Context, config Config) (_ *Runtime, err error) {
 		return nil, err
 	}
 	r := &Runtime{log: config.Log, creating: make(chan struct{}, 2*runtime.NumCPU())}
-	if r.stateDir, err = lockStateDir(config.StateDir); err != nil {
+	if r.stateDir, err = lockStateDir(config); err != nil {
 		return nil, err
 	}
 	defer func() {

@@ -8,10 +8,13 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/envworker/envworker/internal/durable"
 )
 
 const (
@@ -42,11 +45,40 @@ func nameStateDir(root string) *stateDir {
 	return &stateDir{root: root, name: "envworker-" + id, run: filepath.Join(runRoot, id)}
 }
 
-func lockStateDir(root string) (_ *stateDir, err error) {
+// ownNames are the directories that a Runtime fills and empties in a state directory.
+var ownNames = []string{"containerd", "bin", "layers"}
+
+// isVersioned reports whether a directory is a state directory already. It refuses one that is of another format, and one
+// in which another program's files have names that a worker would tidy away.
+func isVersioned(root string, reserved []string) (bool, error) {
+	present := names(root) // first, since a worker that is starting writes the version before any of these
+	found, _ := os.ReadFile(filepath.Join(root, "version"))
+	switch version := strings.TrimSpace(string(found)); version {
+	case stateVersion:
+		return true, nil
+	case "":
+	default:
+		return false, fmt.Errorf("%s has format %.40q, and this build reads format %s: use a newer envworker, or another state_dir", root, version, stateVersion)
+	}
+	for _, name := range slices.Concat(ownNames, reserved) {
+		if slices.Contains(present, name) {
+			return false, fmt.Errorf("%s is not a worker's state directory, and a worker would overwrite or delete its %s: "+
+				"set state_dir to a directory of its own", root, name)
+		}
+	}
+	return false, nil
+}
+
+func lockStateDir(config Config) (_ *stateDir, err error) {
+	root := config.StateDir
 	if err := os.MkdirAll(root, 0o700); err != nil {
 		return nil, fmt.Errorf("make state_dir: %w", err)
 	}
 	if err := checkIDMappable(root); err != nil {
+		return nil, err
+	}
+	versioned, err := isVersioned(root, config.Reserved)
+	if err != nil {
 		return nil, err
 	}
 	d := nameStateDir(root)
@@ -65,12 +97,10 @@ func lockStateDir(root string) (_ *stateDir, err error) {
 	if err := os.WriteFile(d.path("lock"), []byte(strconv.Itoa(os.Getpid())), 0o600); err != nil {
 		return nil, err
 	}
-	if found, _ := os.ReadFile(d.path("version")); len(found) == 0 {
-		if err := os.WriteFile(d.path("version"), []byte(stateVersion+"\n"), 0o600); err != nil {
+	if !versioned {
+		if err := durable.Write(d.path("version"), []byte(stateVersion+"\n")); err != nil {
 			return nil, err
 		}
-	} else if version := strings.TrimSpace(string(found)); version != stateVersion {
-		return nil, fmt.Errorf("%s has format %q, and this build reads format %s: use a newer envworker", root, version, stateVersion)
 	}
 	for _, dir := range []string{runRoot, filepath.Join(runRoot, "ids"), d.run, d.sandboxDir("")} {
 		if err := mkdir(dir, 0o711); err != nil {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/envworker/envworker/internal/audit"
+	"github.com/envworker/envworker/internal/durable"
 	"github.com/envworker/envworker/tools"
 )
 
@@ -115,11 +116,11 @@ func (s *Session) saveHeldLocked(h heldCall, event audit.Event) error {
 	path := s.heldPath(h.Call.ID)
 	err := errors.Join(encoder.Encode(h), os.MkdirAll(filepath.Dir(path), 0o700))
 	if err == nil {
-		err = replaceFile(path, []byte(data.String()))
+		err = durable.Replace(path, []byte(data.String()))
 	}
 	// If a crash of the host took an answer, a call that had run could be confirmed and run again.
 	if err == nil && h.Answer != nil {
-		err = syncPaths(path, filepath.Dir(path), s.dir)
+		err = durable.Sync(path, filepath.Dir(path))
 	}
 	if err != nil {
 		return fmt.Errorf("the worker cannot record it: %w", err)

@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/envworker/envworker/internal/durable"
 	"github.com/envworker/envworker/sandbox"
 )
 
@@ -23,6 +24,12 @@ func (l layout) warm() string              { return filepath.Join(string(l), "wa
 func (l layout) driver(name string) string { return filepath.Join(string(l), "drivers", name) }
 func (l layout) key() string               { return filepath.Join(string(l), "key.pem") }
 func (l layout) authority() string         { return filepath.Join(string(l), "authority.pem") }
+
+// names lists all of them.
+func (layout) names() []string {
+	var here layout
+	return []string{here.sessions(), here.warm(), here.driver(""), here.key(), here.authority()}
+}
 
 // A session's directory holds these.
 const (
@@ -41,10 +48,7 @@ func (l layout) loadKey() (ed25519.PrivateKey, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		_, key, _ := ed25519.GenerateKey(rand.Reader) // neither of these can fail
 		der, _ := x509.MarshalPKCS8PrivateKey(key)
-		if err := replaceFile(l.key(), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der})); err != nil {
-			return nil, err
-		}
-		return key, syncPaths(l.key(), string(l))
+		return key, durable.Write(l.key(), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
 	} else if err != nil {
 		return nil, err
 	}
@@ -55,27 +59,6 @@ func (l layout) loadKey() (ed25519.PrivateKey, error) {
 		}
 	}
 	return nil, fmt.Errorf("%s is not an Ed25519 key: restore it, or remove it, after which a hub no longer finds this worker's sessions", l.key())
-}
-
-// replaceFile leaves the old content or the new, whenever the process dies.
-func replaceFile(path string, data []byte) error {
-	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(path+".new", path)
-}
-
-func syncPaths(paths ...string) error {
-	for _, path := range paths {
-		file, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		if err := errors.Join(file.Sync(), file.Close()); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // removeWithDisks deletes a directory, once the kernel has let go of the disk files in it.
@@ -98,8 +81,8 @@ func Purge(ctx context.Context, config sandbox.Config) error {
 		for _, session := range sessions {
 			errs = append(errs, removeWithDisks(ctx, filepath.Join(l.sessions(), session.Name())))
 		}
-		for _, path := range []string{l.sessions(), l.driver(""), l.key(), l.authority()} {
-			errs = append(errs, os.RemoveAll(path))
+		for _, name := range l.names() {
+			errs = append(errs, os.RemoveAll(filepath.Join(string(l), name)))
 		}
 		return errors.Join(errs...)
 	})

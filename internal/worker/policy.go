@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/envworker/envworker/internal/declaration"
+	"github.com/envworker/envworker/internal/durable"
 	"github.com/envworker/envworker/internal/toolset"
 	"github.com/envworker/envworker/tools"
 	"github.com/envworker/envworker/tools/web"
@@ -127,7 +128,7 @@ func (s *Session) changeToolsLocked(change func(*toolset.Session) (*toolset.Sess
 	}
 	s.record.Tools = fresh
 	if err = s.saveLocked(); err == nil {
-		err = syncPaths(filepath.Join(s.dir, recordFile), s.dir) // a crash of the host must not bring a wider list back
+		err = durable.Sync(filepath.Join(s.dir, recordFile)) // a crash of the host must not bring a wider list back
 	}
 	if err != nil {
 		s.record.Tools, s.stale = old, true

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/envworker/envworker/internal/durable"
 	"github.com/envworker/envworker/internal/toolset"
 	"github.com/envworker/envworker/tools"
 )
@@ -68,7 +69,7 @@ func (s *Session) saveLocked() error {
 	}
 	data, err := json.Marshal(s.record)
 	if err == nil {
-		err = replaceFile(filepath.Join(s.dir, recordFile), data)
+		err = durable.Replace(filepath.Join(s.dir, recordFile), data)
 	}
 	s.stale = err != nil
 	return err
@@ -107,7 +108,7 @@ func (w *Worker) syncRecords() {
 	w.unsynced = nil
 	w.mu.Unlock()
 	for _, s := range sessions {
-		if err := syncPaths(filepath.Join(s.dir, recordFile), s.dir, w.dirs.sessions()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := durable.Sync(filepath.Join(s.dir, recordFile), s.dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			s.log.Error("cannot sync the session's record", "error", err)
 		}
 	}

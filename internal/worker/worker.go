@@ -88,7 +88,7 @@ func New(ctx context.Context, config Config, log *slog.Logger) (_ *Worker, err e
 	if w.bridge, err = mcpbridge.New(config.MCPServers, log); err != nil {
 		return nil, err
 	}
-	config.Runtime.Log = log
+	config.Runtime.Log, config.Runtime.Reserved = log, w.dirs.names()
 	if w.runtime, err = sandbox.Open(ctx, config.Runtime); err != nil {
 		return nil, err
 	}
