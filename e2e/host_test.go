@@ -22,3 +22,14 @@ func TestStateDirectoryWithAnotherProgramsFilesIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestSandboxStartsWhateverBecameOfItsAccountFiles(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "sandbox: {warm: 0}")
+	direct, linked := stack.Session(t), stack.Session(t)
+	direct.Must("rm /etc/{passwd,group}; mkfifo pipe /etc/passwd; ln -s $PWD/pipe /etc/group")
+	linked.Must("mkdir /other; mkfifo /other/passwd; rm -r /etc; ln -s other /etc")
+	killSandboxes(t, stack)
+	rig.Contains(t, direct.Must("id -un; ls /etc"), "root\n", "passwd.moved-", "group.moved-")
+	rig.Contains(t, linked.Must("id -un; ls /"), "root\n", "etc.moved-")
+}

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -60,6 +61,10 @@ func (s staging) assemble(ctx context.Context, spec Spec, ids idRange, guest str
 		}
 	}
 
+	if err := s.clearAccounts(); err != nil {
+		return err
+	}
+
 	lower := []string{s.path("top")}
 	if err := s.attachLayers("top", spec.Image.top, userns); err != nil {
 		return err
@@ -89,6 +94,20 @@ func (s staging) keepBallast() {
 		_ = unix.Fallocate(int(file.Fd()), 0, 0, ballastBytes) // it keeps as much as there is
 		_ = file.Close()
 	}
+}
+
+// clearAccounts moves aside an /etc/passwd or /etc/group that the workload has made a pipe or a link. The OCI runtime reads
+// them, and would wait for ever while other sandboxes wait for it. Nothing runs on this disk now, and no link is followed.
+func (s staging) clearAccounts() error {
+	for _, name := range []string{"etc", "etc/passwd", "etc/group"} {
+		path := s.path("disk", "upper", name)
+		if info, err := os.Lstat(path); err == nil && info.Mode()&(fs.ModeSymlink|fs.ModeNamedPipe) != 0 {
+			if err := os.Rename(path, path+".moved-"+rand.Text()[:6]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // ownedDir makes a directory at the top of the disk, unless it exists.
