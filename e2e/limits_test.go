@@ -76,8 +76,9 @@ func TestCPULimit(t *testing.T) {
 	}
 }
 
-func TestLowHostDiskPausesWritersAndLosesNothing(t *testing.T) {
-	t.Parallel()
+// onSmallDisk starts a worker on a disk of 1 GiB with a reserve of 600 MiB. makeRoom frees 200 MiB of it.
+func onSmallDisk(t *testing.T, config string) (stack *rig.Stack, makeRoom func()) {
+	t.Helper()
 	host, hub := rig.TempDir(t), rig.NewHub(t)
 	shell := func(script string) {
 		t.Helper()
@@ -91,8 +92,26 @@ func TestLowHostDiskPausesWritersAndLosesNothing(t *testing.T) {
 	t.Cleanup(func() { rig.Check(t, exec.Command("umount", "--lazy", filepath.Join(host, "small")).Run()) })
 	w := rig.NewWorker(t, "", hub.Env()...)
 	w.StateDir = filepath.Join(host, "small", "state")
-	w.Configure("disk_reserve: 600MiB\nsandbox: {warm: 0}")
-	stack := &rig.Stack{Hub: hub, Worker: w.Start()}
+	w.Configure("disk_reserve: 600MiB\n" + config)
+	return &rig.Stack{Hub: hub, Worker: w.Start()}, func() {
+		t.Helper()
+		shell("rm small/ballast")
+		w.Await("the disk has room again")
+	}
+}
+
+func TestSetUpCommandThatALowDiskPausedCarriesOn(t *testing.T) {
+	t.Parallel()
+	stack, makeRoom := onSmallDisk(t, "sandbox: {warm: 0, setup: 'for i in $(seq 60); do fallocate -l 4M $i; sleep 0.03; done; echo whole >done'}")
+	s := stack.Session(t)
+	wantFailure(t, s.Bash("true"), "did not run", "disk_reserve")
+	makeRoom()
+	s.Expect("cat done", "whole")
+}
+
+func TestLowHostDiskPausesWritersAndLosesNothing(t *testing.T) {
+	t.Parallel()
+	stack, makeRoom := onSmallDisk(t, "sandbox: {warm: 0}")
 	writer, reader := stack.Session(t), stack.Session(t)
 	reader.Must("echo kept >f")
 
@@ -102,8 +121,7 @@ func TestLowHostDiskPausesWritersAndLosesNothing(t *testing.T) {
 	reader.Expect("cat f", "kept")
 	awaitNoRoom(t, stack, "disk_reserve")
 
-	shell("rm small/ballast")
-	w.Await("the disk has room again")
+	makeRoom()
 	killSandboxes(t, stack) // so that the files are read from the host's disk
 	rig.Contains(t, writer.Must("for i in $(<confirmed); do "+chunk+" | cmp - $i || exit; done; echo whole; test $i -gt 5"), "whole")
 	writeRunRead(t, stack.Session(t))

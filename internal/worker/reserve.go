@@ -93,11 +93,21 @@ func (w *Worker) checkDisk() (free int64, written map[*box]int64) {
 		nudge(w.refill)
 		for _, s := range writers {
 			if s.paused {
-				s.Prepare()
+				s.resumeLocked()
 			}
 		}
 	}
 	return free, written
+}
+
+// resumeLocked undoes pause.
+func (s *Session) resumeLocked() {
+	// Whoever sets it up or loads its files has the right to change it, and is waiting for those very processes.
+	if !s.ready && s.changing != nil && s.box.Thaw() == nil {
+		s.paused = false
+		s.setAwakeLocked(true)
+	}
+	s.Prepare()
 }
 
 // pause freezes a sandbox even though it is in use, and stops its calls.

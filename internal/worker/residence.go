@@ -81,11 +81,25 @@ func (s *Session) use(ctx context.Context, do func(*box) error) error {
 		if err := context.Cause(s.life); err != nil {
 			return err
 		}
+		if err := s.awaitChange(ctx, c); err != nil {
+			return err
+		}
+	}
+}
+
+// awaitChange returns how a change ended, or why it is held up: a set-up command can be paused like any other.
+func (s *Session) awaitChange(ctx context.Context, c *change) error {
+	for {
+		s.w.mu.Lock()
+		paused, low, changed := s.paused, s.w.diskLow, s.w.changed
+		s.w.mu.Unlock()
+		if paused && low != nil {
+			return low
+		}
 		select {
 		case <-c.done:
-			if c.err != nil {
-				return c.err
-			}
+			return c.err
+		case <-changed:
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
