@@ -91,6 +91,9 @@ type Session struct {
 	life        context.Context // ends when it is deleted, with ErrUnknownSession, or when the worker is closed
 	end         context.CancelCauseFunc
 
+	removing sync.Mutex // guards removed, and comes before the other locks
+	removed  bool
+
 	residence // guarded by the worker's mu
 
 	mu        sync.Mutex // guards the rest, and is held while they are written to disk
@@ -337,11 +340,17 @@ func (s *Session) drop(ctx context.Context) error {
 
 // remove takes a session that is marked as deleted off this host.
 func (s *Session) remove(ctx context.Context) error {
+	s.removing.Lock()
+	defer s.removing.Unlock()
+	if s.removed { // its ID, and so its directory, may be a new session's by now
+		return nil
+	}
 	s.w.bridge.EndSession(s.id)
 	s.stop(nil, "")
 	if err := removeWithDisks(ctx, s.dir); err != nil {
 		return fmt.Errorf("delete session %s: %w", s.id, err)
 	}
+	s.removed = true
 	s.w.forget(s)
 	s.announce("deleted", "")
 	return nil
