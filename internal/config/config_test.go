@@ -91,11 +91,20 @@ func TestProblemsHavePositionAndFix(t *testing.T) {
 		"profiles: {../x: {}}":                        "is not valid",
 		"profiles: {a: {cpus: 0}}":                    "profiles.a: cpus must be",
 		"sandbox: {env: {A-B: c}}":                    "not a variable name",
+		"sandbox: {mounts: {/mnt/: /srv}}":            "would hide /mnt/session/tool_outputs",
 		"sandbox: &a {<<: *a}":                        "needs one alias",
 		"drain: 1s\n---\ndrain: 2s":                   "more after the first",
 		"sandbox:\n\timage: host":                     "c.yaml: ",
 		"drain: x\nmax_sessions: y":                   "\nc.yaml:2:15",
 	})
+}
+
+func TestAnArchiveIsNeverTakenForAReference(t *testing.T) {
+	for _, name := range []string{"a.tar", "a.tar.gz", "a.tgz", "images/a.tar.zst", "A.TAR", "./a"} {
+		if image := mustParse(t, "sandbox: {image: "+name+"}").Sandbox.Image; !strings.HasPrefix(string(image), "/etc/") {
+			t.Errorf("%s is read as %s", name, image)
+		}
+	}
 }
 
 func TestProfilesOverrideTheSandbox(t *testing.T) {

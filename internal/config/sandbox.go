@@ -69,12 +69,14 @@ func (d *decoder) sandbox(base *yaml.Node, key string, profile *yaml.Node) Sandb
 // Image is "host", the absolute path of an archive, or a reference.
 type Image string
 
+var archiveName = regexp.MustCompile(`(?i)\.(tar(\.(gz|zst))?|tgz)$`)
+
 func (i *Image) readNode(d *decoder, node *yaml.Node, key string) {
 	if !d.is(yaml.ScalarNode, node, key) {
 		return
 	}
 	*i = Image(node.Value)
-	if name := node.Value; strings.HasPrefix(name, ".") || strings.HasSuffix(name, ".tar") || strings.HasSuffix(name, ".tar.gz") {
+	if name := node.Value; strings.HasPrefix(name, ".") || archiveName.MatchString(name) {
 		*i = Image(d.resolve(name))
 	}
 }
@@ -102,6 +104,9 @@ type Target string
 func (t *Target) check() error {
 	if !path.IsAbs(string(*t)) || path.Clean(string(*t)) == "/" {
 		return fmt.Errorf("%q must be an absolute path in the sandbox, other than /", *t)
+	}
+	if strings.HasPrefix(tools.SpillDir+"/", path.Clean(string(*t))+"/") {
+		return fmt.Errorf("%q would hide %s, where long output is saved: mount it elsewhere, such as /mnt/data", *t, tools.SpillDir)
 	}
 	return nil
 }
