@@ -60,6 +60,18 @@ func TestManagedSkillsAndMemory(t *testing.T) {
 			managedHolds(t, notes, files{"/a.md": "one\ntwo\n", "/deep/é.md": "new"})
 			rig.Eventually(t, "the other's changes", func() bool { return second.output("cat *.md deep/*") == "one\ntwo\nnew" })
 		},
+		"no file is replaced under a running command": func(t *testing.T, m *managedRig) {
+			notes := m.NewStore("notes", files{"/a.md": "one\n"})
+			s := m.session(t, standin.Spec{Stores: []*standin.Store{notes}})
+			call := s.running("cat /mnt/memory/notes/a.md")
+			notes.Put("/a.md", "two\n")
+			for range 5 {
+				s.result(s.beside("true"))
+				time.Sleep(20 * time.Millisecond) // as the model reads the result
+			}
+			s.beside("touch go")
+			s.gives(call, "one")
+		},
 		"the store wins a conflict, and the loser is kept": func(t *testing.T, m *managedRig) {
 			notes := m.NewStore("notes", files{"/a.md": "one\n"})
 			s := m.session(t, standin.Spec{Stores: []*standin.Store{notes}})

@@ -80,6 +80,8 @@ func (it *item) answer(ctx context.Context, u *use) {
 func (it *item) execute(ctx context.Context, u *use) (tools.Result, error) {
 	space, err := it.workspace(ctx)
 	if err == nil && !u.custom {
+		space.calls.Add(1)
+		defer space.calls.Add(-1)
 		space.provide(ctx, false)
 	}
 	switch {

@@ -74,6 +74,7 @@ func (w *workspace) newStore(r resource, moved bool) *store {
 func (w *workspace) provide(ctx context.Context, refresh bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	refresh = refresh && w.calls.Load() == 0 // a file must not be replaced while a command may be changing it
 	due := slices.DeleteFunc(slices.Clone(w.stores), func(s *store) bool {
 		interval := w.item.config.MemorySync * time.Duration(1+len(s.base)/memoriesPerInterval)
 		isDue := s.listedAt.IsZero() || refresh && (s.behind || time.Since(s.listedAt) >= interval)

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/envworker/envworker/internal/worker"
@@ -20,6 +21,7 @@ type workspace struct {
 	session *worker.Session
 	doubted []string
 	stores  []*store
+	calls   atomic.Int32 // sandbox calls under way
 
 	mu      sync.Mutex // held while skills are installed or memory is synced; guards the stores and the fields below
 	record  record
