@@ -109,6 +109,15 @@ func TestSetUpCommandThatALowDiskPausedCarriesOn(t *testing.T) {
 	s.Expect("cat done", "whole")
 }
 
+func TestLowHostDiskPausesWritesIntoSpaceThatWasSetAside(t *testing.T) {
+	t.Parallel()
+	stack, _ := onSmallDisk(t, "sandbox: {warm: 0}")
+	s := stack.Session(t)
+	s.Must("fallocate -l 900M table")
+	wantFailure(t, s.Bash("for i in $(seq 0 220); do dd if=/dev/zero of=table bs=4M seek=$i count=1 conv=notrunc,fsync status=none; done"),
+		"paused", "disk_reserve")
+}
+
 func TestLowHostDiskPausesWritersAndLosesNothing(t *testing.T) {
 	t.Parallel()
 	stack, makeRoom := onSmallDisk(t, "sandbox: {warm: 0}")

@@ -32,9 +32,9 @@ func (w *Worker) lowDisk() error {
 // watchDisk keeps the host's reserve. Sandboxes' disks are sparse files, and when the disk under one is full, a write
 // that succeeded inside is lost. So those that grow are paused before that, and resumed when there is room.
 func (w *Worker) watchDisk(ctx context.Context) {
-	began := map[*box]int64{} // what each had written when the disk was first seen low
+	began := map[*box]footprint{} // each one's when the disk was first seen low
 	for pause := time.Duration(0); sleep(ctx, pause); {
-		free, written := w.checkDisk()
+		free, pending, written := w.checkDisk()
 		settings := w.settings.Load()
 		headroom := time.Duration(float64(free-settings.DiskReserve) / fastestWrites * float64(time.Second))
 		pause = min(max(headroom, 20*time.Millisecond), 2*time.Second)
@@ -47,18 +47,26 @@ func (w *Worker) watchDisk(ctx context.Context) {
 			pause = 100 * time.Millisecond
 		}
 		for b, now := range written {
-			if first, seen := began[b]; !seen {
-				began[b] = now
-			} else if now-first > min(maxGrowth, max(free, 0)/int64(4*settings.MaxSessions)) {
+			first, seen := began[b]
+			if !seen {
+				first = now
+			} else if free+pending >= settings.DiskReserve {
+				first.host = now.host // what it wrote earlier may still arrive
+			}
+			if began[b] = first; max(now.inside-first.inside, now.host-first.host) > min(maxGrowth, max(free, 0)/int64(4*settings.MaxSessions)) {
 				w.pause(b, low)
 			}
 		}
 	}
 }
 
-// checkDisk notes whether the host's disk is low. It returns the free space, less what sandboxes have written but the
-// kernel has not yet passed on, and what each of those that may be writing has on its disk.
-func (w *Worker) checkDisk() (free int64, written map[*box]int64) {
+// footprint is the space that a sandbox's files take. Either figure can grow alone: a write reaches the host late, and
+// one into space that a program has set aside, as databases do, changes nothing inside.
+type footprint struct{ inside, host int64 }
+
+// checkDisk notes whether the host's disk is low. Pending is what sandboxes have written but the kernel has not yet
+// passed on, and free allows for it. Written has those that may be writing.
+func (w *Worker) checkDisk() (free, pending int64, written map[*box]footprint) {
 	writers := map[*box]*Session{}
 	w.mu.Lock()
 	for b, s := range w.boxes {
@@ -67,11 +75,11 @@ func (w *Worker) checkDisk() (free int64, written map[*box]int64) {
 		}
 	}
 	w.mu.Unlock()
-	var pending int64
-	written = map[*box]int64{}
+	written = map[*box]footprint{}
 	for b, s := range writers {
-		written[b], _ = b.Disk()
-		pending += max(written[b]-allocated(s.diskPath()), 0)
+		now := footprint{host: allocated(s.diskPath())}
+		now.inside, _ = b.Disk()
+		written[b], pending = now, pending+max(now.inside-now.host, 0)
 	}
 	var stat unix.Statfs_t
 	_ = unix.Statfs(string(w.dirs), &stat) // a directory that has gone has no space
@@ -97,7 +105,7 @@ func (w *Worker) checkDisk() (free int64, written map[*box]int64) {
 			}
 		}
 	}
-	return free, written
+	return free, pending, written
 }
 
 // resumeLocked undoes pause.
