@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"os"
 	"os/signal"
 	"syscall"
@@ -38,6 +39,10 @@ func runCommand(g *globals) *cobra.Command {
 		environment, err := antFlags.resolve(ctx, cfg.Managed)
 		if err != nil {
 			return err
+		}
+		if environment == nil && !cfg.Link.IsSet() {
+			return errors.New("there is nothing to serve: set link.url or ENVWORKER_LINK_URL for a hub, or ANTHROPIC_ENVIRONMENT_ID and " +
+				"ANTHROPIC_ENVIRONMENT_KEY for Managed Agents; to try it without either, use envworker dev")
 		}
 		s, err := openService(ctx, g, cfg)
 		if err != nil {
