@@ -1,8 +1,10 @@
 package e2e
 
 import (
+	"bytes"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/envworker/envworker/e2e/rig"
@@ -32,4 +34,32 @@ func TestSandboxStartsWhateverBecameOfItsAccountFiles(t *testing.T) {
 	killSandboxes(t, stack)
 	rig.Contains(t, direct.Must("id -un; ls /etc"), "root\n", "passwd.moved-", "group.moved-")
 	rig.Contains(t, linked.Must("id -un; ls /"), "root\n", "etc.moved-")
+}
+
+func TestWorkerWithNothingToServeSaysSo(t *testing.T) {
+	t.Parallel()
+	rig.Start(t, rig.NewWorker(t, "").Command("run")).Await("nothing to serve: set link.url")
+}
+
+func TestSessionOutlastsAMoveOfTheStateDirectoryAndTheLossOfItsImage(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "sandbox: {warm: 0}")
+	w, s := stack.Worker, stack.Session(t)
+	s.Must("echo kept >f")
+	w.Stop()
+	rig.Must(t, w.Command("purge", "--keep-files"))
+	rig.CheckClean(t, w.StateDir)
+	rig.Check(t, os.RemoveAll(filepath.Join(w.StateDir, "containerd")))
+	rig.Check(t, os.Rename(w.StateDir, w.StateDir+"-moved"))
+	w.StateDir += "-moved"
+	w.Configure("sandbox: {warm: 0}")
+
+	path := filepath.Join(w.StateDir, "sessions", s.ID, "session.json")
+	record, err := os.ReadFile(path)
+	rig.Check(t, err)
+	record = bytes.Replace(record, []byte(`"image":"host"`), []byte(`"image":"sha256:`+strings.Repeat("0", 64)+`"`), 1)
+	rig.Check(t, os.WriteFile(path, record, 0o600))
+	w.Start()
+	rig.Contains(t, s.Must("cat f"), "no longer has the image", "kept")
+	s.Expect("echo said once", "said once")
 }

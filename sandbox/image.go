@@ -34,6 +34,9 @@ const (
 	pinPrefix = "envworker.local/pinned@"
 )
 
+// ErrUnknownImage means that no image here has an ID, as after a move to another state directory or containerd.
+var ErrUnknownImage = errors.New("it is not on this host")
+
 // Image is a root file system that is ready to run.
 type Image struct {
 	// ID is the digest, or HostImage. Runtime.Image takes it too.
@@ -76,7 +79,9 @@ func (r *Runtime) ociImage(ctx context.Context, name string, pull PullOptions) (
 	var stored containerd.Image
 	switch {
 	case strings.HasPrefix(name, "sha256:"):
-		stored, err = r.client.GetImage(leased, pinPrefix+name)
+		if stored, err = r.client.GetImage(leased, pinPrefix+name); errdefs.IsNotFound(err) {
+			err = ErrUnknownImage
+		}
 	case filepath.IsAbs(name):
 		stored, err = r.importArchive(leased, name)
 	default:

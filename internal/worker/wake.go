@@ -118,13 +118,18 @@ func (s *Session) startCold(p *profile, pinned string, readOnly []string) (_ *bo
 		}
 	}
 	var image *sandbox.Image
-	if pinned == "" || pinned == p.imageID() {
-		image, err = s.w.prepare(s.life, p, s.w.settings.Load().Pull)
-	} else {
-		image, err = s.w.runtime.Image(s.life, pinned, sandbox.PullOptions{})
+	if pinned != "" && pinned != p.imageID() {
+		if image, err = s.w.runtime.Image(s.life, pinned, sandbox.PullOptions{}); err != nil && !errors.Is(err, sandbox.ErrUnknownImage) {
+			return nil, err
+		}
 	}
-	if err != nil {
-		return nil, err
+	if image == nil {
+		if image, err = s.w.prepare(s.life, p, s.w.settings.Load().Pull); err != nil {
+			return nil, err
+		}
+	}
+	if pinned != "" && pinned != image.ID {
+		s.Note("The worker no longer has the image that this session began with, so its files are now on the current one. Programs may differ.")
 	}
 	return s.w.startBox(s.life, p, image, s.diskPath(), mounts)
 }
