@@ -150,10 +150,9 @@ func handOver(b *bench) {
 		return map[string]timer{viaManaged: func() time.Duration {
 			mark := rand.Text()
 			a.do(bash("echo "+mark+" >changed", ""))
-			upload := timed(func() {
-				session.EndTurn()
-				worker.Stop()
-			})
+			session.EndTurn()
+			settle(worker) // one that has not seen the turn end keeps its lease, which the next would have to wait out
+			upload := timed(func() { worker.Stop() })
 			worker.Purge()
 			worker = start()
 			return upload + a.do(bash("echo $(<changed) $(find . -name '*.go' | wc -l).", fmt.Sprintf("%s %d.", mark, n)))

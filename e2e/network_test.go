@@ -158,7 +158,7 @@ profiles:
 		s.Expect(`for host in wiki git; do curl -fsSv https://$host.example.com:$HTTPS 2>&1 | grep -Po 'issuer: .*\K(Acme|envworker)'; done`, "Acme\nenvworker")
 	})
 
-	run("pip", "default", func(t *testing.T, s *rig.Session) {
+	run("pip", "default", func(_ *testing.T, s *rig.Session) {
 		const install = `pip install -q --disable-pip-version-check --no-input greet --index-url `
 		s.Expect(install+`https://agent:$MIRROR_PASSWORD@mirror.example.com:$HTTPS/packages/pypi && greet-pip`, "installed by pip")
 	})
@@ -253,7 +253,7 @@ except ConnectionError:
 		rig.Contains(t, got, "same True", fmt.Sprint("held ", egress.MaxConnections), "connections open, which is the most")
 	})
 
-	run("an image with a user of its own", "builder", func(t *testing.T, s *rig.Session) {
+	run("an image with a user of its own", "builder", func(_ *testing.T, s *rig.Session) {
 		s.Expect(`id -un; head -1 $SSL_CERT_FILE; exec 5<>/dev/tcp/wiki.example.com/$ECHO; echo back >&5; head -1 <&5`,
 			"builder\n-----BEGIN CERTIFICATE-----\nback")
 	})
