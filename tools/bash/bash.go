@@ -2,7 +2,7 @@
 
 // Package bash is the bash tool: a persistent shell for each thread of a session, and terminals for operators.
 //
-// It is made to run in process 1 of a sandbox, and needs no program there but bash 4 or later.
+// It is made to run in process 1 of a sandbox, and needs no program there but bash 4.1 or later.
 package bash
 
 import (
@@ -26,6 +26,8 @@ const (
 	maxShells = 32
 	// maxThreads is how many threads are remembered, each with its directory, exports and output.
 	maxThreads = 1024
+	// bulkBytes is the length from which a command is worth sending by inBulk.
+	bulkBytes = 4096
 )
 
 var errStopping = errors.New("the sandbox is stopping")
@@ -44,11 +46,12 @@ type Config struct {
 
 // Shells serves the bash tool. Its methods are safe for concurrent use, and need Run to be running.
 type Shells struct {
-	config  Config
-	program string
-	life    context.Context // ends when Run is told to stop
-	stop    context.CancelCauseFunc
-	drains  sync.WaitGroup // the goroutines that read output
+	config    Config
+	program   string
+	bulkBytes int
+	life      context.Context // ends when Run is told to stop
+	stop      context.CancelCauseFunc
+	drains    sync.WaitGroup // the goroutines that read output
 
 	mu      sync.Mutex         // guards threads, and each thread's lastUsed
 	threads map[string]*thread // by name
@@ -57,7 +60,7 @@ type Shells struct {
 // New starts nothing.
 func New(config Config) *Shells {
 	life, stop := context.WithCancelCause(context.Background())
-	return &Shells{config: config, program: "/bin/bash", life: life, stop: stop, threads: map[string]*thread{}}
+	return &Shells{config: config, program: "/bin/bash", bulkBytes: bulkBytes, life: life, stop: stop, threads: map[string]*thread{}}
 }
 
 // Run collects every child and orphan of this process, so nothing else in it may wait for a child. When ctx ends, it

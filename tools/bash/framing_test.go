@@ -28,6 +28,7 @@ func FuzzFraming(f *testing.F) {
 	s := newSession(f)
 	f.Fuzz(func(t *testing.T, text string, status uint8, replace bool) {
 		text = strings.ReplaceAll(text, "\x00", "")
+		s.bulkBytes = bulkBytes * int(status/2%2)
 		run := func(command string) (result tools.Result) { // not through JSON, which would mend bad UTF-8
 			if err := s.use(t.Context(), "", func(ctx context.Context, thread *thread) (err error) {
 				result, err = thread.run(ctx, "fuzz", command, patience)

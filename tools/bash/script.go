@@ -37,16 +37,34 @@ func confine(maxProcesses int) string {
 	return script
 }
 
-// evaluate runs a command with its descriptors attached afresh. On the left of &&, a failure of the whole does not set
-// off set -e or an ERR trap a second time, and under builtin both still work inside.
+// evaluate runs the command that a word expands to, with its descriptors attached afresh. On the left of &&, a
+// failure of the whole does not set off set -e or an ERR trap a second time, and under builtin both still
+// work inside.
 //
 // The braces keep the output attached for an EXIT trap after set -e. With set -x on they would show our line.
-func evaluate(command string, tracing bool) string {
-	line := `\builtin eval -- ` + quote(command)
+func evaluate(word string, tracing bool) string {
+	line := `\builtin eval -- ` + word
 	if !tracing {
 		line = "{ " + line + ";}"
 	}
 	return line + ` <&243 >&241 2>&241&&\builtin :` + "\n"
+}
+
+// inBulk has the shell take text in large reads. The word then expands to the text once, and leaves 0 in its variable,
+// which set -a would export. The text travels as ASCII, since read counts in the characters of the shell's locale. A shell
+// that cannot take all of it exits, or it would run the rest.
+func inBulk(text string) (script, word string) {
+	const digits = "0123456789abcdef"
+	ascii := make([]byte, 0, len(text)+len(text)/8)
+	for _, b := range []byte(text) {
+		if b == '\\' || b < ' ' || b > '~' {
+			ascii = append(ascii, '\\', 'x', digits[b>>4], digits[b&15])
+		} else {
+			ascii = append(ascii, b)
+		}
+	}
+	take := `\builtin read -rN` + strconv.Itoa(len(ascii)) + ` __bulk&&\builtin printf -v __bulk %b "$__bulk"||\builtin exit`
+	return take + "\n" + string(ascii), `"$__bulk${0:0:(__bulk=0)}"`
 }
 
 // askReport makes the shell write this, where | is a NUL: |KEY,STATUS,x,|DIRECTORY\nEXPORTS|

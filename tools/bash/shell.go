@@ -83,10 +83,10 @@ func spawnShell(program, dir string, env []string, output *os.File) (_ *shell, e
 	return sh, err
 }
 
-// run returns the report that follows command. After any error, the shell is of no more use: the error is errUnread,
+// run returns the report that follows script. After any error, the shell is of no more use: the error is errUnread,
 // errExited, errMute, errTimedOut or the cause of ctx.
-func (sh *shell) run(ctx context.Context, preamble, command string, timeout time.Duration) (report, error) {
-	done, err := sh.converse(ctx, preamble+evaluate(command, sh.tracing), timeout)
+func (sh *shell) run(ctx context.Context, script string, timeout time.Duration) (report, error) {
+	done, err := sh.converse(ctx, script, timeout)
 	sh.tracing = done.tracing
 	return done, err
 }

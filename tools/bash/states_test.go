@@ -117,16 +117,29 @@ func TestShellStates(t *testing.T) {
 	}
 	for plain, cases := range map[string]map[string][]step{"plain": kept, "": replaced} {
 		for name, steps := range cases {
-			t.Run(name, func(t *testing.T) {
-				t.Parallel()
-				s := newSession(t)
-				s.ok(`mkdir $'a\n b' && cd $'a\n b' && export E=exported; V=plain`)
-				for _, step := range append(steps, gives(`echo "${PWD##*/}|$E|${V-}"`, `a\n b\|exported\|`+plain)) {
-					want(t, s.call(t.Context(), "", input{Command: step.command}), step.isError, step.pattern)
-				}
-			})
+			for way, from := range map[string]int{"": bulkBytes, " in bulk": 0} {
+				t.Run(name+way, func(t *testing.T) {
+					t.Parallel()
+					s := newSession(t)
+					s.bulkBytes = from
+					s.ok(`mkdir $'a\n b' && cd $'a\n b' && export E=exported; V=plain`)
+					for _, step := range append(steps, gives(`echo "${PWD##*/}|$E|${V-}"`, `a\n b\|exported\|`+plain)) {
+						want(t, s.call(t.Context(), "", input{Command: step.command}), step.isError, step.pattern)
+					}
+				})
+			}
 		}
 	}
+}
+
+func TestALongCommandIsReadInBulk(t *testing.T) {
+	t.Parallel()
+	s := newSession(t)
+	s.ok(`set -a`)
+	long := ": '" + strings.Repeat("é\x01\x7f\\\n", 40_000) + "'; "
+	want(t, s.call(t.Context(), "", input{Command: long + `grep syscr /proc/$$/io`}), false, `syscr: \d{1,4}`)
+	s.ok(`enable -n read`)
+	want(t, s.call(t.Context(), "", input{Command: long + `echo x >>count; cat count`}), false, lost+`x`)
 }
 
 func TestDeathBetweenCallsIsToldOnce(t *testing.T) {

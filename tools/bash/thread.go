@@ -58,7 +58,7 @@ func (t *thread) run(ctx context.Context, id, command string, timeout time.Durat
 		t.output.begin(tools.SpillPath(t.shells.config.SpillDir, id))
 		t.tag = t.tag.next()
 		t.tag.put(t.shell.pid)
-		done, err = t.shell.run(ctx, t.preamble(), command, timeout)
+		done, err = t.shell.run(ctx, t.script(command), timeout)
 	}
 	if errors.Is(err, errUnread) {
 		return tools.Result{}, err
@@ -95,20 +95,24 @@ func (t *thread) settle(done report, err error, timeout time.Duration) string {
 	return fmt.Sprintf("[stopped: %v]", err)
 }
 
-// preamble is what must run before the next command for it to find things as the last one left them.
-func (t *thread) preamble() string {
-	if t.last == nil {
-		return ""
+// script runs a command, which finds things as the last one left them.
+func (t *thread) script(command string) string {
+	var script, status string
+	if t.last != nil {
+		if t.last.status == syntaxErrorStatus {
+			script = resetParser
+		}
+		// A directory that was removed and made again is another directory, and the shell is still in the old one.
+		if t.shell.dirIsGone() && t.canEnter(t.last.dir) {
+			script += changeDir(t.last.dir)
+		}
+		status = setStatus(t.last.status)
 	}
-	var script string
-	if t.last.status == syntaxErrorStatus {
-		script = resetParser
+	if len(command) >= t.shells.bulkBytes {
+		take, word := inBulk(command)
+		return script + take + status + evaluate(word, t.shell.tracing)
 	}
-	// A directory that was removed and made again is another directory, and the shell is still in the old one.
-	if t.shell.dirIsGone() && t.canEnter(t.last.dir) {
-		script += changeDir(t.last.dir)
-	}
-	return script + setStatus(t.last.status)
+	return script + status + evaluate(quote(command), t.shell.tracing)
 }
 
 // canEnter reports whether dir is there, after making it again if it is the workspace.
