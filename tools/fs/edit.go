@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"unicode/utf8"
 
 	"github.com/envworker/envworker/tools"
 )
@@ -107,6 +108,12 @@ func (c change) count(all bool) (int, error) {
 func (c change) adviseOnMiss() string {
 	if isUTF16(c.data) {
 		return "the file is UTF-16, so convert it with iconv first"
+	}
+	if bytes.ContainsRune(c.old, utf8.RuneError) && !utf8.Valid(c.data) {
+		return "U+FFFD stands for a byte of the file that is not UTF-8, so match the text beside it, or use sed in bash"
+	}
+	if bytes.Contains(c.old, crlf) && bytes.Contains(bytes.ReplaceAll(c.data, crlf, newline), bytes.ReplaceAll(c.old, crlf, newline)) {
+		return "its line endings differ from the file's, so give it with LF alone, which matches both kinds"
 	}
 	firstLine, _, _ := bytes.Cut(bytes.TrimSpace(c.old), newline)
 	if i := bytes.Index(c.searched, bytes.TrimSpace(firstLine)); i >= 0 && len(firstLine) > 0 {

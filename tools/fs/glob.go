@@ -120,7 +120,8 @@ func parseGlob(root, text string) (start string, cursors []cursor, err error) {
 	return root, cursors, nil
 }
 
-// expandBraces expands the first pair of braces to close, or returns nil. As in bash, a pair with no comma is text.
+// expandBraces expands the first pair of braces to close, or returns nil. A pair with no comma is text in bash
+// and a choice of one in ripgrep, so it gives both if it holds a plain name.
 func expandBraces(text string) []string {
 	var open [][]int // for each open brace, its offset and those of its commas
 	for i := 0; i < len(text); i++ {
@@ -132,6 +133,10 @@ func expandBraces(text string) []string {
 		case text[i] == ',' && last >= 0:
 			open[last] = append(open[last], i)
 		case text[i] == '}' && last >= 0 && len(open[last]) == 1:
+			before, inside, after := text[:open[last][0]], text[open[last][0]+1:i], text[i+1:]
+			if inside != "" && !strings.ContainsAny(inside, "{}[]./") {
+				return []string{before + `\{` + inside + `\}` + after, before + inside + after}
+			}
 			open = open[:last]
 		case text[i] == '}' && last >= 0:
 			marks := append(open[last], i) //nolint:gocritic // open is not used again

@@ -27,6 +27,7 @@ func TestGlob(t *testing.T) {
 		"{a,?}.go":              "a.go",
 		"?.md":                  "é.md",
 		"*env":                  ".env",
+		"**/*.{ts}":             "src/c/e.ts web/[id]/p.ts",
 		"{x}":                   "{x}",
 		"[!b-z].[[:alpha:]]o":   "a.go",
 		"*/":                    "src web",

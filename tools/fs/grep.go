@@ -52,6 +52,9 @@ func (t Tools) grep(ctx context.Context, call tools.Call) (tools.Result, error) 
 		if n := g.passedOver.Load(); n > 0 {
 			lines += fmt.Sprintf(" (passed over %s; give one as path to search it)", count(n, "git-ignored or binary path"))
 		}
+		if escape := gnuEscape(text); escape != "" {
+			lines += fmt.Sprintf("\n[The syntax is RE2, where %s is a plain %s. Use | for a choice, and \\b for the edge of a word]", escape, escape[1:])
+		}
 	}
 	return tools.Text(lines).WithNotes(g.failed.notes()...), err
 }

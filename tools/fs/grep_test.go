@@ -129,3 +129,11 @@ func TestLongGrepSpillsInOrder(t *testing.T) {
 	contains(t, ts.ok(t, "grep", input{"pattern": "."}), "saved to: spill/call.txt ")
 	equal(t, ts.get(t, "spill/call.txt"), want)
 }
+
+func TestAMissNamesGNUSyntax(t *testing.T) {
+	ts := newTools(t)
+	ts.put(t, "f", "foo\n")
+	contains(t, ts.ok(t, "grep", input{"pattern": `foo\|bar`}), noMatches, `\| is a plain |`)
+	contains(t, ts.ok(t, "grep", input{"pattern": `\<foo\>`}), noMatches, `\< is a plain <`)
+	equal(t, ts.ok(t, "grep", input{"pattern": `x\\|y`}), noMatches)
+}

@@ -42,6 +42,18 @@ func compile(pattern string) (*expression, error) {
 	return &expression{prog: prog, needles: chooseNeedles(re)}, nil
 }
 
+// gnuEscape returns the first escape that is an operator in GNU grep and a literal here, if there is one.
+func gnuEscape(pattern string) string {
+	for i := 0; i+1 < len(pattern); i++ {
+		if pattern[i] == '\\' {
+			if i++; strings.IndexByte("|<>", pattern[i]) >= 0 {
+				return pattern[i-1 : i+1]
+			}
+		}
+	}
+	return ""
+}
+
 func isWord(r rune) bool {
 	return unicode.IsLetter(r) || unicode.In(r, unicode.M, unicode.Nd, unicode.Pc)
 }

@@ -138,3 +138,10 @@ func TestEditChangesOnlyTheMatch(t *testing.T) {
 		equal(t, ts.get(t, "f"), saved.Replace(file))
 	})
 }
+
+func TestAMissedEditNamesWhatCannotBeSeen(t *testing.T) {
+	ts := newTools(t)
+	ts.put(t, "f", "caf\xe9\na\nb\n")
+	ts.fails(t, "edit", input{"file_path": "f", "old_string": "caf\ufffd", "new_string": ""}, "not UTF-8")
+	ts.fails(t, "edit", input{"file_path": "f", "old_string": "a\r\nb", "new_string": ""}, "line endings")
+}
