@@ -86,6 +86,7 @@ func TestRefusals(t *testing.T) {
 		"50000x50000":       string(bomb),
 		"cannot be decoded": string(samples()["image/png"][:50]),
 		"encrypted":         "%PDF-1.4 trailer << /Encrypt 9 0 R >>",
+		"cut short":         "%PDF-1.4\n1 0 obj<</Type/Catalog>>endobj\n2 0 obj<</Length 900>>stream\nBT",
 		"101 pages":         "%PDF-1.4 << /Type /Pages /Kids [3 0 R] /Count 101 >>",
 		"250 pages":         "%PDF-1.5 << /Type /ObjStm >> stream\r\n" + objects.String(),
 		"at most 20 MiB":    "%PDF-" + strings.Repeat(" ", maxPDFBytes),

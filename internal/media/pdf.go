@@ -32,6 +32,10 @@ func checkPDF(data []byte) error {
 	if pages := max(pageCount(data), pageCount(compressedObjects(data))); pages > maxPDFPages {
 		return fmt.Errorf("the PDF has %d pages, and a model takes at most %d", pages, maxPDFPages)
 	}
+	if last := bytes.LastIndex(data, []byte("endobj")); last >= 0 && !bytes.Contains(data[last:], []byte("%EOF")) &&
+		!bytes.Contains(data[last:], []byte("trailer")) {
+		return errors.New("the PDF is cut short, with no trailer after its last object")
+	}
 	return nil
 }
 
