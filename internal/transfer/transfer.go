@@ -6,6 +6,7 @@ import (
 	"bufio"
 	"bytes"
 	"cmp"
+	"compress/gzip"
 	"context"
 	"errors"
 	"fmt"
@@ -23,7 +24,10 @@ import (
 	"github.com/envworker/envworker/tools"
 )
 
-const bufferBytes = 128 << 10
+const (
+	bufferBytes = 128 << 10
+	gzipMark    = "\x1f\x8b\x08"
+)
 
 // Tree is a file system: the host's, or a sandbox's. Its paths are absolute.
 type Tree interface {
@@ -103,8 +107,19 @@ func InSandbox(tree Tree, name string) Place { return Place{tree, tools.Workspac
 
 func (p Place) absolute() string { return Resolve(p.Dir, p.Path) }
 
+// check refuses a ~ that no shell has expanded. A directory of that name invites rm -r ~.
+func (p Place) check() error {
+	if p.Path == "~" || strings.HasPrefix(p.Path, "~/") {
+		return fmt.Errorf("%s: ~ is not expanded here; give the home directory's path, or ./~ for that name", p.Path)
+	}
+	return nil
+}
+
 // find returns the file or directory that is at p.
 func (p Place) find(ctx context.Context) (Info, error) {
+	if err := p.check(); err != nil {
+		return Info{}, err
+	}
 	info, err := p.Tree.Stat(ctx, p.absolute())
 	switch {
 	case err != nil:
@@ -131,9 +146,23 @@ func Export(ctx context.Context, w io.Writer, from Place) error {
 	return from.Tree.Pack(ctx, w, path.Dir(source.Path), path.Base(source.Path))
 }
 
-// Import unpacks a tar stream in a directory, which it makes.
+// Import unpacks a tar stream, which may be compressed with gzip, in a directory, which it makes.
 func Import(ctx context.Context, r io.Reader, to Place, progress *Progress) error {
-	return deliver(ctx, r, to.Tree, to.absolute(), "", progress)
+	if err := to.check(); err != nil {
+		return err
+	}
+	buffered := bufio.NewReaderSize(r, bufferBytes)
+	if start, _ := buffered.Peek(len(gzipMark)); string(start) != gzipMark {
+		return deliver(ctx, buffered, to.Tree, to.absolute(), "", progress)
+	}
+	inflated, err := gzip.NewReader(buffered)
+	if err == nil {
+		err = deliver(ctx, inflated, to.Tree, to.absolute(), "", progress)
+	}
+	if err == nil {
+		_, err = io.Copy(io.Discard, inflated) // the checksum comes after the archive's end
+	}
+	return err
 }
 
 // Copy is like cp -R. If to is a directory or ends in a slash, the copy goes inside it, and otherwise it takes that
@@ -143,7 +172,7 @@ func Import(ctx context.Context, r io.Reader, to Place, progress *Progress) erro
 // The source is not trusted: whatever it sends, nothing changes but the copy's own file or directory.
 func Copy(ctx context.Context, from, to Place, progress *Progress) error {
 	source, err := from.find(ctx)
-	if err != nil {
+	if err = cmp.Or(err, to.check()); err != nil {
 		return err
 	}
 	target, old, err := chooseTarget(ctx, from, to)

@@ -56,6 +56,8 @@ func TestCopyRefuses(t *testing.T) {
 	before := sh(t, dir, "find . | sort")
 	for _, c := range [][3]string{
 		{"src/missing", "dst/new/", "does not exist"},
+		{"src/f", "~/f", "~ is not expanded"},
+		{"~", "dst", "~ is not expanded"},
 		{"src/pipe", "dst", "neither a file nor a directory"},
 		{"src/f", "dst/pipe", "not a regular file"},
 		{"src/f", "dst/dir", "not a regular file"},
@@ -122,5 +124,17 @@ func TestStreams(t *testing.T) {
 	cut := bytes.NewReader(stream.Bytes()[:stream.Len()-1024])
 	if err := Import(t.Context(), cut, Place{Local{}, dir, "cut"}, new(Progress)); err == nil {
 		t.Error("a stream without its end passed for whole")
+	}
+}
+
+func TestImportTakesGzipAndChecksIt(t *testing.T) {
+	dir := t.TempDir()
+	packed := []byte(sh(t, dir, "echo text >f; tar -cz f"))
+	if err := Import(t.Context(), bytes.NewReader(packed), Place{Local{}, dir, "new"}, new(Progress)); err != nil || sh(t, dir, "cat new/f") != "text\n" {
+		t.Errorf("got %v", err)
+	}
+	packed[len(packed)-8]++
+	if err := Import(t.Context(), bytes.NewReader(packed), Place{Local{}, dir, "new"}, new(Progress)); err == nil {
+		t.Error("a wrong checksum passed")
 	}
 }
