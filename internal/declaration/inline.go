@@ -178,6 +178,9 @@ func modernise(schema *object) *object {
 		schema.set("items", schema.get("additionalItems"))
 	}
 	schema.remove("additionalItems")
+	if kind, ok := schema.get("type").(string); ok {
+		schema.set("type", strings.ToLower(kind))
+	}
 	for _, pair := range [][2]string{{"exclusiveMinimum", "minimum"}, {"exclusiveMaximum", "maximum"}} {
 		if schema.get(pair[0]) == true {
 			schema.set(pair[0], schema.get(pair[1]))

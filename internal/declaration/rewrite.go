@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode"
 )
 
 // maxSchemaBytes is some 30,000 tokens, which every request to the model would carry.
@@ -114,6 +115,12 @@ func renameProperties(root *object) map[string]string {
 				stub.set("not", &object{})
 			}
 		}
+		// A name in another script leaves nothing that a model could read.
+		if schema, _ := property.(*object); name != original && strings.ContainsFunc(original, isForeignLetter) && schema.get("title") == nil {
+			schema = schema.clone()
+			schema.set("title", original)
+			property = schema
+		}
 		properties.set(name, property)
 	}
 	root.set("properties", properties)
@@ -125,6 +132,8 @@ func renameProperties(root *object) map[string]string {
 	}
 	return names
 }
+
+func isForeignLetter(r rune) bool { return unicode.IsLetter(r) && !IsNameRune(r) }
 
 func renamed(list []any, names map[string]string) []any {
 	list = slices.Clone(list)

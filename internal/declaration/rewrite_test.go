@@ -34,6 +34,7 @@ func TestRewrite(t *testing.T) {
 		{`{"allOf":[{"properties":{"a":{"minimum":1}},"required":["a"]},{"properties":{"a":{"maximum":2},"b":true},"required":["b"]}]}`,
 			root + `{"a":{"minimum":1,"maximum":2},"b":{}},"required":["a","b"]}`},
 		{root + `{"$filter":{},"ids[]":{},"ids":{}},"required":["$filter"]}`, root + `{"filter":{},"ids___` + Digest("idsids[]") + `":{},"ids":{}},"required":["filter"]}`},
+		{root + `{"名前":{"type":"STRING"}}}`, root + `{"___` + Digest("名前") + `":{"type":"string","title":"名前"}}}`},
 		{root + `{"q":{"properties":{"$ref":{"type":"string"}},"default":{"$ref":"x"}}}}`,
 			root + `{"q":{"properties":{},"patternProperties":{"^\\$ref$":{"type":"string"}}}}}`},
 		{root + `{"a":{"type":"any","required":true,"minimum":0,"exclusiveMinimum":true,"items":[{}],"additionalItems":false}}}`,
