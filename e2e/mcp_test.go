@@ -171,7 +171,7 @@ mcp_servers:
 		mcpExpect(t, s.Tool("desk_fresh", nil), true, "does not offer it now")
 	})
 
-	t.Run("a reload changes only what changed, and a killed worker leaves no server", func(t *testing.T) {
+	t.Run("a reload changes only what changed, and a killed worker leaves no server and tells of lost state", func(t *testing.T) {
 		pid, err := os.ReadFile(pidFile)
 		rig.Check(t, err)
 		proc := "/proc/" + strings.TrimSpace(string(pid))
@@ -181,12 +181,24 @@ mcp_servers:
 		rig.Eventually(t, "the new lists", func() bool { return announced("desk_noisy") && !announced("desk_echo") })
 		scratch, err := os.Readlink(proc + "/cwd")
 		rig.Check(t, err)
-		defer os.Remove(scratch)
+		s := stack.Session(t)
+		s.Tool("old_echo", nil)
 		stack.Worker.Kill()
 		rig.Eventually(t, "the server's end", func() bool {
 			_, err := os.Readlink(proc + "/cwd")
 			return err != nil
 		})
+		stack.Worker.Start()
+		rig.Eventually(t, "the removal of its directory", func() bool {
+			_, err := os.Stat(scratch)
+			return err != nil
+		})
+		mcpExpect(t, s.Tool("old_echo", nil), false, "what it kept from earlier calls is lost")
+		for _, told := range []*rig.Session{s, stack.Session(t)} {
+			if text := told.Tool("old_echo", nil).Text(); text != "{}" {
+				t.Errorf("nothing was lost, but the result is %s", text)
+			}
+		}
 	})
 }
 

@@ -52,25 +52,6 @@ func lookUpAccount(name string) (account, error) {
 	return a, nil
 }
 
-// makeScratch makes an empty directory that is the account's alone.
-func (a account) makeScratch() (string, error) {
-	const pattern = "envworker-mcp-"
-	if a.credential == nil {
-		return os.MkdirTemp("", pattern)
-	}
-	dir, err := os.MkdirTemp("/tmp", pattern) // root's TMPDIR may be closed to others
-	if err != nil {
-		if dir, err = os.MkdirTemp("", pattern); err != nil {
-			return "", err
-		}
-	}
-	if err := os.Chown(dir, int(a.credential.Uid), int(a.credential.Gid)); err != nil {
-		_ = os.Remove(dir)
-		return "", err
-	}
-	return dir, nil
-}
-
 // hint is for an error that may come of having dropped root.
 func (a account) hint() string {
 	if a.credential == nil || a.credential.Uid == 0 {

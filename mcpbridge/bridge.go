@@ -52,6 +52,7 @@ func New(servers map[string]Server, log *slog.Logger) (*Bridge, error) {
 func (b *Bridge) Run(ctx context.Context) error {
 	b.mu.Lock()
 	close(b.started)
+	b.tasks.Go(sweepScratch)
 	for _, s := range b.current() {
 		b.tasks.Go(s.supervise)
 	}

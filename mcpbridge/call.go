@@ -23,6 +23,9 @@ type Caller struct {
 	Metadata map[string]string
 	// Save, if set, keeps content that a model cannot take, such as audio, in a file, and returns its path.
 	Save func(name string, data []byte) (path string, err error)
+	// Connected, if set, is told when the session first gets a connection of its own to a server from this Bridge. It
+	// reports whether the session had one before, as from an earlier process.
+	Connected func(server string) (before bool)
 }
 
 var errTimedOut = errors.New("timed out")
@@ -61,7 +64,7 @@ func (s *server) call(ctx context.Context, call tools.Call, caller Caller) tools
 			err = notRun{err}
 			break
 		}
-		if before := line.served.Swap(c.serial); s.config.PerSession && before != 0 && before != c.serial && notes == nil {
+		if s.config.PerSession && line.lostState(c, caller) {
 			notes = []string{"The connection to the MCP server " + s.name + " is new: what it kept from earlier calls is lost."}
 		}
 		answer, err = c.call(ctx, t, params{Name: t.original.Name, Arguments: arguments, Meta: meta}, header)

@@ -129,6 +129,14 @@ func (l *line) settle(c *conn, err error) {
 	l.dialing = nil
 }
 
+// lostState notes that c takes a session's call, and reports whether another connection took the one before.
+func (l *line) lostState(c *conn, caller Caller) bool {
+	if before := l.served.Swap(c.serial); before != 0 {
+		return before != c.serial
+	}
+	return caller.Connected != nil && caller.Connected(l.server.name)
+}
+
 // untilRetry is how long to wait after a failure or a loss.
 func (l *line) untilRetry() time.Duration {
 	l.mu.Lock()

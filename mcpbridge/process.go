@@ -21,7 +21,7 @@ const stopGrace = time.Second
 // process is a server's command and everything in its process group.
 type process struct {
 	account               account
-	scratch               string
+	scratch               scratch
 	stdin, stdout, stderr *os.File
 	pid                   int
 	exited                chan struct{}
@@ -33,7 +33,7 @@ func startProcess(config Server) (_ *process, err error) {
 	if p.account, err = lookUpAccount(config.User); err != nil {
 		return nil, err
 	}
-	if p.scratch, err = p.account.makeScratch(); err != nil {
+	if p.scratch, err = makeScratch(p.account); err != nil {
 		return nil, fmt.Errorf("make its directory: %w", err)
 	}
 	var stdin, stdout, stderr *os.File
@@ -52,14 +52,14 @@ func startProcess(config Server) (_ *process, err error) {
 	}
 
 	env := map[string]string{
-		"PATH": cmp.Or(os.Getenv("PATH"), "/usr/local/bin:/usr/bin:/bin"), "HOME": cmp.Or(p.account.home, p.scratch), "LANG": "C.UTF-8",
+		"PATH": cmp.Or(os.Getenv("PATH"), "/usr/local/bin:/usr/bin:/bin"), "HOME": cmp.Or(p.account.home, p.scratch.Name()), "LANG": "C.UTF-8",
 	}
 	maps.Copy(env, config.Env)
 	var environ []string
 	for name, value := range env {
 		environ = append(environ, name+"="+value)
 	}
-	if _, err := os.Stat(cmp.Or(config.Dir, p.scratch)); err != nil {
+	if _, err := os.Stat(cmp.Or(config.Dir, p.scratch.Name())); err != nil {
 		return nil, fmt.Errorf("its dir: %w", err)
 	}
 	// The program is looked for as its user would: root's PATH may start with directories that only root can enter.
@@ -70,7 +70,7 @@ func startProcess(config Server) (_ *process, err error) {
 	}
 	for _, path := range candidates(program, env["PATH"]) {
 		err = p.run(&exec.Cmd{
-			Path: path, Args: config.Command, Env: environ, Dir: cmp.Or(config.Dir, p.scratch),
+			Path: path, Args: config.Command, Env: environ, Dir: cmp.Or(config.Dir, p.scratch.Name()),
 			Stdin: stdin, Stdout: stdout, Stderr: stderr, SysProcAttr: attributes(p.account.credential),
 		})
 		if err == nil {
@@ -135,5 +135,5 @@ func (p *process) stop() {
 
 func (p *process) clear() {
 	_, _, _ = p.stdin.Close(), p.stdout.Close(), p.stderr.Close()
-	_ = os.RemoveAll(p.scratch)
+	p.scratch.remove()
 }

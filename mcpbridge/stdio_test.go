@@ -137,3 +137,21 @@ func TestAServerHasNeitherRootNorTheWorkersEnvironment(t *testing.T) {
 		t.Error("its directory is left behind")
 	}
 }
+
+func TestASweepTakesOnlyAbandonedDirectories(t *testing.T) {
+	t.Parallel()
+	held, err := makeScratch(account{})
+	must(t, err)
+	defer held.remove()
+	abandoned, err := makeScratch(account{})
+	must(t, err)
+	must(t, os.WriteFile(abandoned.Name()+"/cache", nil, 0o600))
+	must(t, abandoned.Close())
+	eventually(t, "the sweep", func() bool {
+		sweepScratch()
+		_, err := os.Stat(abandoned.Name())
+		return err != nil
+	})
+	_, err = os.Stat(held.Name())
+	must(t, err)
+}

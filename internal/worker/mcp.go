@@ -62,8 +62,19 @@ func (s *Session) mcpTool(call tools.Call) (outsideTool, error) {
 	}
 	return func(ctx context.Context) tools.Result {
 		save := func(name string, data []byte) (string, error) { return s.saveOutput(ctx, name, data) }
-		return s.w.masked(s.w.bridge.Call(ctx, call, mcpbridge.Caller{Session: s.id, Metadata: s.Info().Metadata, Save: save}))
+		caller := mcpbridge.Caller{Session: s.id, Metadata: s.Info().Metadata, Save: save, Connected: s.connected}
+		return s.w.masked(s.w.bridge.Call(ctx, call, caller))
 	}, nil
+}
+
+// connected records that the session has its own connection to a server, and reports whether it had one before.
+func (s *Session) connected(server string) (before bool) {
+	s.update(func(r *record) {
+		if before = slices.Contains(r.MCPServers, server); !before {
+			r.MCPServers = append(r.MCPServers, server)
+		}
+	})
+	return before
 }
 
 // saveOutput puts a file from an MCP result beside the spilled outputs.

@@ -45,6 +45,8 @@ type record struct {
 	SetUp   bool     `json:"set_up,omitempty"`
 	Notes   []string `json:"notes,omitempty"` // for the next results
 
+	MCPServers []string `json:"mcp_servers,omitempty"` // to which it has had a connection of its own
+
 	Replica replica `json:"replica,omitzero"`
 }
 
