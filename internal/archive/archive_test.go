@@ -170,3 +170,18 @@ func TestNothingOutsideChanges(t *testing.T) {
 		}
 	})
 }
+
+func TestFailedUnpackLeavesTheOldFile(t *testing.T) {
+	from, to := t.TempDir(), t.TempDir()
+	var packed bytes.Buffer
+	err := errors.Join(os.WriteFile(filepath.Join(from, "f"), bytes.Repeat([]byte("new"), 1000), 0o644),
+		os.WriteFile(filepath.Join(to, "f"), []byte("old"), 0o644), Pack(t.Context(), &packed, from, "f"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	err = Unpack(t.Context(), bytes.NewReader(packed.Bytes()[:2500]), to)
+	content, _ := os.ReadFile(filepath.Join(to, "f"))
+	if left, _ := os.ReadDir(to); err == nil || string(content) != "old" || len(left) != 1 {
+		t.Errorf("left %v, and f has %.20q: %v", left, content, err)
+	}
+}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math/rand/v2"
 	"os"
 	"path"
 	"path/filepath"
@@ -22,7 +23,8 @@ var errCutShort = errors.New("the archive is cut short")
 
 // Unpack makes dir and puts the archive's entries in it, in place of those with the same names. Whatever the archive
 // holds, it changes nothing outside dir, nor dir's own mode or owner, and makes no device and no set-ID program. Owners
-// are kept where the caller may set them. After an error, the entries before it stay.
+// are kept where the caller may set them. After an error, the entries before it stay, and so does a file that was
+// being replaced.
 func Unpack(ctx context.Context, r io.Reader, dir string) error {
 	if err := os.MkdirAll(dir, 0o777); err != nil {
 		return err
@@ -115,18 +117,29 @@ func (u *unpacker) replace(base string, create func() error) error {
 	return create()
 }
 
+// addFile replaces a file only once its successor is whole.
 func (u *unpacker) addFile(base string, h *tar.Header, content io.Reader) error {
-	var file *os.File
-	err := u.replace(base, func() (err error) {
-		// O_NONBLOCK means nothing for a file, but spares the calls with which Go would try to set it.
-		file, err = u.parent.OpenFile(base, os.O_WRONLY|os.O_CREATE|os.O_EXCL|syscall.O_NONBLOCK, 0o600)
-		return err
-	})
+	// O_NONBLOCK means nothing for a file, but spares the calls with which Go would try to set it.
+	const flags = os.O_WRONLY | os.O_CREATE | os.O_EXCL | syscall.O_NONBLOCK
+	draft := base
+	file, err := u.parent.OpenFile(draft, flags, 0o600)
+	if errors.Is(err, fs.ErrExist) {
+		draft = fmt.Sprintf(".envworker-%016x", rand.Uint64())
+		file, err = u.parent.OpenFile(draft, flags, 0o600)
+	}
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(u.fill(file, content, h.Size), file.Chmod(fs.FileMode(h.Mode).Perm()), file.Close()); err != nil {
-		_ = u.parent.Remove(base) // half a file would pass for a whole one; the first error is the one to tell
+	err = errors.Join(u.fill(file, content, h.Size), file.Chmod(fs.FileMode(h.Mode).Perm()), file.Close())
+	if err == nil && draft != base {
+		if err = u.parent.Rename(draft, base); errors.Is(err, fs.ErrExist) || errors.Is(err, syscall.EISDIR) {
+			if err = u.parent.Remove(base); err == nil { // an empty directory
+				err = u.parent.Rename(draft, base)
+			}
+		}
+	}
+	if err != nil {
+		_ = u.parent.Remove(draft) // half a file would pass for a whole one; the first error is the one to tell
 		return err
 	}
 	return u.setOwnerAndTime(base, h)
