@@ -164,7 +164,8 @@ func TestReloadTakesAllOfAConfigOrNone(t *testing.T) {
 	stack := rig.NewStack(t, "sandbox: {warm: 1, env: {EDITION: first}}")
 	old := stack.Session(t)
 	old.Must("true")
-	for _, wrong := range []string{"sandbox: {memory: lots}", "sandbox: {image: /no/such.tar, env: {EDITION: wrong}}", "audit: {stdout: true}"} {
+	for _, wrong := range []string{"sandbox: {memory: lots}", "sandbox: {image: /no/such.tar, env: {EDITION: wrong}}",
+		"profiles: {data: {image: /no/such.tar}}", "audit: {stdout: true}"} {
 		if stack.Worker.Reload(wrong) {
 			t.Errorf("it took %s", wrong)
 		}

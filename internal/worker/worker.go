@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"reflect"
 	"sync"
 	"sync/atomic"
 
@@ -175,25 +176,44 @@ func (w *Worker) Reload(ctx context.Context, config Config) error {
 	}
 	w.starting.RLock()
 	defer w.starting.RUnlock()
-	proof, err := w.startWarm(ctx, fresh.profiles[DefaultProfile], config.Pull)
-	if err != nil {
-		return fmt.Errorf("start a sandbox: %w", err)
+	proofs, err := w.prove(ctx, old, fresh)
+	if err == nil {
+		err = w.runtime.LimitMemory(config.Runtime.MaxMemory)
 	}
-	if err = w.runtime.LimitMemory(config.Runtime.MaxMemory); err == nil {
+	if err == nil {
 		err = w.bridge.Reload(config.MCPServers)
 	}
 	if err != nil {
-		return errors.Join(err, w.runtime.LimitMemory(old.Runtime.MaxMemory), w.discard(proof))
+		for _, proof := range proofs {
+			err = errors.Join(err, w.discard(proof))
+		}
+		return errors.Join(err, w.runtime.LimitMemory(old.Runtime.MaxMemory))
 	}
 	close(w.settings.Swap(fresh).replaced)
 	w.mu.Lock()
-	w.warm = append(w.warm, proof)
+	w.warm = append(w.warm, proofs...)
 	w.changeLocked()
 	w.mu.Unlock()
 	w.reloadNetworks()
 	nudge(w.refill)
 	nudge(w.freed)
 	return nil
+}
+
+// prove starts a sandbox of the default profile, and of each whose sandbox would differ from before. So a mistake never
+// replaces a profile that works, and one that did not work does not hold up a change of keys.
+func (w *Worker) prove(ctx context.Context, old, fresh *settings) (proofs []*box, _ error) {
+	for name, p := range fresh.profiles {
+		if was := old.profiles[name]; name != DefaultProfile && was != nil && was.Image == p.Image && reflect.DeepEqual(was.Spec, p.Spec) {
+			continue
+		}
+		proof, err := w.startWarm(ctx, p, fresh.Pull)
+		if err != nil {
+			return proofs, fmt.Errorf("start a sandbox of the profile %s: %w", name, err)
+		}
+		proofs = append(proofs, proof)
+	}
+	return proofs, nil
 }
 
 // Key is the worker's identity, which lasts as long as its state directory.
