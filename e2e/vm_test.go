@@ -4,7 +4,10 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -25,6 +28,15 @@ func TestCrunByName(t *testing.T) {
 	s := rig.NewStack(t, config, "PATH="+dir).Session(t)
 	s.Expect("cat /sys/fs/cgroup/memory.max", "67108864")
 	rig.Contains(t, s.Bash("head -c 300M /dev/zero | tail -n 1 >/dev/null").Text(), "memory")
+}
+
+// A stock kernel has nftables as modules, which nothing has loaded yet.
+func TestNetworkOnAStockKernel(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, "hello, ", r.Host) }))
+	defer server.Close()
+	host := strings.Replace(server.Listener.Addr().String(), "127.0.0.1", "wiki.corp.internal", 1)
+	s := rig.NewStack(t, `sandbox: {warm: 0, network: {allow: ["`+host+`"], hosts: {wiki.corp.internal: 127.0.0.1}}}`).Session(t)
+	s.Expect("curl -fsS http://"+host, "hello, "+host)
 }
 
 func TestPackageUnderSystemd(t *testing.T) {

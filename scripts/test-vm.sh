@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-core=(e2e/{sandbox,limits,crash,lifecycle,runtime,network}_test.go)
+core=(e2e/{sandbox,limits,crash,lifecycle,runtime}_test.go)
 suites=${*:-runc crun systemd container}
 work=$(mktemp -d -p /var/tmp envworker-vm-XXXXXX)
 trap 'rm -rf "$work"' EXIT

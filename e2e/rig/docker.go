@@ -38,20 +38,24 @@ func NewDocker(t T) *Docker {
 		"storage-driver": "overlay2", "log-level": "warn",
 		"dns": []string{"127.0.0.1"}, // or it would name public resolvers
 	}), 0o600))
-	// It and its containerd have fixed paths in /run and /opt.
-	daemon := exec.Command("sh", "-ec", `mount -t tmpfs tmpfs /run; mount -t tmpfs tmpfs /opt; ip link set lo up; exec "$@"`,
-		"sh", dockerd, "--config-file", d.path("daemon.json"))
-	daemon.Env = []string{"PATH=" + os.Getenv("PATH")}
-	daemon.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET}
-	d.Process = Start(t, daemon)
-	t.Cleanup(d.close)
-	Eventually(t, "dockerd", func() bool {
-		if d.Ended() {
-			t.Fatalf("dockerd ended")
+	for range 5 { // it gives its containerd 15 seconds, which a busy or emulated machine can miss
+		// The two have fixed paths in /run and /opt.
+		daemon := exec.Command("sh", "-ec", `mount -t tmpfs tmpfs /run; mount -t tmpfs tmpfs /opt; ip link set lo up; exec "$@"`,
+			"sh", dockerd, "--config-file", d.path("daemon.json"))
+		daemon.Env = []string{"PATH=" + os.Getenv("PATH")}
+		daemon.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET}
+		d.Process = Start(t, daemon)
+		Eventually(t, "dockerd", func() bool {
+			_, err := os.Stat(d.path("docker.sock"))
+			return d.Ended() || err == nil && d.Command("version").Run() == nil
+		})
+		if !d.Ended() {
+			t.Cleanup(d.close)
+			return d
 		}
-		return d.Command("version").Run() == nil
-	})
-	return d
+	}
+	t.Fatalf("dockerd does not start")
+	return nil
 }
 
 func (d *Docker) path(name string) string { return filepath.Join(d.dir, name) }
