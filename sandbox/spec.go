@@ -102,7 +102,8 @@ func (s *Sandbox) mounts(spec Spec) []specs.Mount {
 		return specs.Mount{Type: kind, Source: kind, Destination: target, Options: append(options, "nosuid")}
 	}
 	bind := func(source, target string, options ...string) specs.Mount {
-		return specs.Mount{Type: "bind", Source: source, Destination: target, Options: append(options, "rbind", "nosuid", "nodev")}
+		// Without rprivate, crun keeps it a peer of the host's mount, and what is mounted below it shows on the host.
+		return specs.Mount{Type: "bind", Source: source, Destination: target, Options: append(options, "rbind", "rprivate", "nosuid", "nodev")}
 	}
 	mounts := []specs.Mount{
 		kernel("proc", "/proc", "noexec", "nodev"),
