@@ -1,15 +1,20 @@
 package mcpbridge
 
 import (
+	"bufio"
+	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/mark3labs/mcp-go/client/transport"
+	"github.com/mark3labs/mcp-go/mcp"
 )
 
 // What an error quotes of a server's log.
@@ -22,7 +27,8 @@ const (
 type stdio struct {
 	conn     *conn
 	process  *process
-	messages lineWatcher
+	messages *bufio.Reader
+	unread   []byte // of the last message
 	logEnded chan struct{}
 
 	mu   sync.Mutex
@@ -35,11 +41,11 @@ func (c *conn) openStdio(config Server) error {
 		return err
 	}
 	s := &stdio{conn: c, process: p, logEnded: make(chan struct{})}
-	s.messages = lineWatcher{ReadCloser: p.stdout, bounded: true, onLine: func(line []byte) {
+	s.messages = bufio.NewReader(&lineWatcher{ReadCloser: p.stdout, bounded: true, onLine: func(line []byte) {
 		if line[0] != '{' { // the library drops these without a word
 			s.note(line)
 		}
-	}}
+	}})
 	go func() {
 		defer close(s.logEnded)
 		_, _ = io.Copy(io.Discard, &lineWatcher{ReadCloser: p.stderr, onLine: s.note})
@@ -75,14 +81,41 @@ func (s *stdio) quote() string {
 
 // Read gives the connection a reason before the library sees the end.
 func (s *stdio) Read(p []byte) (int, error) {
-	n, err := s.messages.Read(p)
-	if err == nil {
-		return n, nil
-	} else if !errors.Is(err, errTooLarge) {
-		err = s.farewell()
+	if len(s.unread) == 0 {
+		line, err := s.messages.ReadBytes('\n') // the watcher ends the last line too
+		if err != nil {
+			if !errors.Is(err, errTooLarge) {
+				err = s.farewell()
+			}
+			s.conn.abort(err)
+			return 0, io.EOF
+		}
+		s.unread = s.mend(line)
 	}
-	s.conn.abort(err)
-	return n, io.EOF
+	n := copy(p, s.unread)
+	if s.unread = s.unread[n:]; len(s.unread) == 0 {
+		s.unread = nil // it may be large
+	}
+	return n, nil
+}
+
+var replyStart = regexp.MustCompile(`^\{\s*"jsonrpc":\s*"2\.0",\s*"id":\s*(\d+),\s*"(?:result|error)"`)
+
+// mend turns a reply that the library would drop, such as one with Python's NaN, into an error. Its call would otherwise
+// wait for the timeout.
+func (s *stdio) mend(line []byte) []byte {
+	start := replyStart.FindSubmatch(line[:min(len(line), 100)])
+	if start == nil {
+		return line
+	}
+	var reply struct{ Error *mcp.JSONRPCErrorDetails }
+	err := json.Unmarshal(line, &reply)
+	if err == nil {
+		return line
+	}
+	message, _ := json.Marshal(fmt.Sprintf("the server's reply is malformed (%v), and the call may have run: %s", err,
+		clip(s.conn.server.bridge.secrets.mask(string(bytes.TrimSpace(line))), 2000)))
+	return fmt.Appendf(nil, `{"jsonrpc":"2.0","id":%s,"error":{"code":%d,"message":%s}}`+"\n", start[1], mcp.PARSE_ERROR, message)
 }
 
 func (s *stdio) farewell() error {

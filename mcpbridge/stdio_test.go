@@ -155,3 +155,20 @@ func TestASweepTakesOnlyAbandonedDirectories(t *testing.T) {
 	_, err = os.Stat(held.Name())
 	must(t, err)
 }
+
+func TestAMalformedReplyFailsItsCallAtOnce(t *testing.T) {
+	t.Parallel()
+	h := start(t, shell(`while read -r line; do
+		id=${line#*'"id":'}
+		case $line in
+		*'"initialize"'*) reply='"result": {"protocolVersion": "2025-06-18", "capabilities": {}}';;
+		*tools/list*) reply='"result": {"tools": [{"name": "nan"}, {"name": "code"}]}';;
+		*'"nan"'*) reply='"result": {"structuredContent": {"mean": NaN}}';;
+		*'"code"'*) reply='"error": {"code": "ENOENT", "message": "no such ticket"}';;
+		*) continue;;
+		esac
+		echo "{\"jsonrpc\": \"2.0\", \"id\": ${id%%,*}, $reply}"
+	done`))
+	h.fails("s_nan", "", "malformed", "may have run", "NaN")
+	h.fails("s_code", "", "malformed", "no such ticket")
+}
