@@ -1,9 +1,14 @@
 package e2e
 
 import (
+	"archive/tar"
 	"bytes"
+	"compress/gzip"
+	"crypto/sha256"
+	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -62,4 +67,38 @@ func TestSessionOutlastsAMoveOfTheStateDirectoryAndTheLossOfItsImage(t *testing.
 	w.Start()
 	rig.Contains(t, s.Must("cat f"), "no longer has the image", "kept")
 	s.Expect("echo said once", "said once")
+}
+
+// dockerSave writes a gzipped archive as docker save does, with an image of one file, and two tags, for each name.
+func dockerSave(t *testing.T, names ...string) string {
+	t.Helper()
+	var saved bytes.Buffer
+	zipped := gzip.NewWriter(&saved)
+	archive := tar.NewWriter(zipped)
+	add := func(name string, data []byte) {
+		rig.Check(t, archive.WriteHeader(&tar.Header{Name: name, Mode: 0o644, Size: int64(len(data))}))
+		_, err := archive.Write(data)
+		rig.Check(t, err)
+	}
+	var manifests []string
+	for _, name := range names {
+		layer := layerWith(t, name, "no shell here")
+		add(name+"/layer.tar", layer)
+		add(name+".json", fmt.Appendf(nil, `{"os": "linux", "architecture": %q, "rootfs": {"type": "layers", "diff_ids": ["sha256:%x"]}}`,
+			runtime.GOARCH, sha256.Sum256(layer)))
+		manifests = append(manifests, fmt.Sprintf(`{"Config": "%[1]s.json", "RepoTags": ["%[1]s:1", "%[1]s:latest"], "Layers": ["%[1]s/layer.tar"]}`, name))
+	}
+	add("manifest.json", []byte("["+strings.Join(manifests, ",")+"]"))
+	rig.Check(t, archive.Close())
+	rig.Check(t, zipped.Close())
+	path := filepath.Join(rig.TempDir(t), "saved.tgz")
+	rig.Check(t, os.WriteFile(path, saved.Bytes(), 0o600))
+	return path
+}
+
+func TestArchiveFromDockerSaveMustHoldOneImage(t *testing.T) {
+	t.Parallel()
+	// That it has no bash shows that it was unpacked.
+	rig.Contains(t, refusedAtStart(t, "sandbox: {image: "+dockerSave(t, "one")+"}"), "it has no /bin/bash")
+	rig.Contains(t, refusedAtStart(t, "sandbox: {image: "+dockerSave(t, "one", "two")+"}"), "one:1", "two:1", "save one image alone")
 }

@@ -211,8 +211,14 @@ func (r *Runtime) importArchive(ctx context.Context, path string) (containerd.Im
 		return nil, err
 	}
 	defer archive.Close()
-	if _, err := r.client.Import(ctx, archive, containerd.WithIndexName(name), containerd.WithSkipMissing()); err != nil {
+	imported, err := r.client.Import(ctx, archive, containerd.WithIndexName(name), containerd.WithSkipMissing())
+	if err != nil {
 		return nil, fmt.Errorf("it is not an archive from docker save or in the OCI layout: %w", err)
+	}
+	tagged := slices.DeleteFunc(imported, func(image images.Image) bool { return image.Name == name })
+	if i := slices.IndexFunc(tagged, func(image images.Image) bool { return image.Target.Digest != tagged[0].Target.Digest }); i >= 0 {
+		return nil, errors.Join(fmt.Errorf("it holds both %s and %s: save one image alone", tagged[0].Name, tagged[i].Name),
+			r.client.ImageService().Delete(ctx, name))
 	}
 	return r.client.GetImage(ctx, name)
 }
