@@ -117,7 +117,7 @@ func TestShellStates(t *testing.T) {
 	}
 	for plain, cases := range map[string]map[string][]step{"plain": kept, "": replaced} {
 		for name, steps := range cases {
-			for way, from := range map[string]int{"": bulkBytes, " in bulk": 0} {
+			for way, from := range map[string]int{"": bulkBytes, "-bulk": 0} {
 				t.Run(name+way, func(t *testing.T) {
 					t.Parallel()
 					s := newSession(t)
