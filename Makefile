@@ -1,7 +1,8 @@
 PREFIX ?= /usr/local
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 LDFLAGS := -s -w -X github.com/envworker/envworker/internal/version.Version=$(VERSION)
-LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+LINT_VERSION := 2.12.2
+LINT ?= go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION)
 export CGO_ENABLED := 0
 
 # Sandboxes need root. Building does not, so only those steps use sudo.
@@ -33,7 +34,7 @@ bench: linux build .cache/debian.tar | test-packages
 lint:
 	go vet -tags deploy,soak,vm ./...
 	GOOS=darwin go vet ./cmd/envworker
-	go run $(LINT) run --build-tags deploy,soak,vm
+	$(LINT) run --build-tags deploy,soak,vm
 
 linux:
 	@test "$$(uname)" = Linux || { echo "Sandboxes need Linux. Here, run: docker compose -f deploy/compose.yaml up"; exit 1; }

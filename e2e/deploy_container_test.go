@@ -72,7 +72,7 @@ func containerKeepsFiles(t *testing.T, docker *rig.Docker, port, namespace strin
 	own := docker.Cgroup() + "/" + id + "/envworker-*/"
 	v1, _ := filepath.Glob("/sys/fs/cgroup/memory" + own + "memory.limit_in_bytes")
 	v2, _ := filepath.Glob("/sys/fs/cgroup" + own + "memory.max")
-	if limits := append(v1, v2...); len(limits) != 1 {
+	if limits := slices.Concat(v1, v2); len(limits) != 1 {
 		t.Errorf("the container's cgroup has %q", limits)
 	} else if limit, _ := os.ReadFile(limits[0]); string(limit) != "838860800\n" {
 		t.Errorf("%s is %s, want 800 MiB", limits[0], limit)

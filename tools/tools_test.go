@@ -7,7 +7,7 @@ import (
 )
 
 func TestTextIsValidAndNeverBlank(t *testing.T) {
-	for text, want := range map[string]string{"": NoOutput, " \n": NoOutput, "a\xff\xfeb\x00": "a��b�", "é\n": "é\n"} {
+	for text, want := range map[string]string{"": NoOutput, "\t \n": NoOutput, "a\xff\xfeb\x00": "a��b�", "é\n": "é\n"} {
 		if got := Text(text).Text(); got != want {
 			t.Errorf("Text(%q) = %q, want %q", text, got, want)
 		}

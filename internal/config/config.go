@@ -97,7 +97,7 @@ func defaults() *Config {
 func Load(path string) (*Config, error) {
 	if path == "" {
 		if _, err := os.Stat(DefaultPath); err != nil {
-			return defaults(), nil //nolint:nilerr // the default file is optional
+			return defaults(), nil
 		}
 		path = DefaultPath
 	}

@@ -105,7 +105,7 @@ func (t *Target) check() error {
 	if !path.IsAbs(string(*t)) || path.Clean(string(*t)) == "/" {
 		return fmt.Errorf("%q must be an absolute path in the sandbox, other than /", *t)
 	}
-	if strings.HasPrefix(tools.SpillDir+"/", path.Clean(string(*t))+"/") {
+	if spills, mount := tools.SpillDir+"/", path.Clean(string(*t))+"/"; strings.HasPrefix(spills, mount) {
 		return fmt.Errorf("%q would hide %s, where long output is saved: mount it elsewhere, such as /mnt/data", *t, tools.SpillDir)
 	}
 	return nil

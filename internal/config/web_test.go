@@ -28,7 +28,7 @@ func TestWebSearchProblems(t *testing.T) {
 func TestWebSearchUsesItsHeadersAndAuthority(t *testing.T) {
 	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get("X-Key") == "from-env" {
-			io.WriteString(w, `{"results":[]}`)
+			_, _ = io.WriteString(w, `{"results":[]}`)
 		}
 	}))
 	defer server.Close()

@@ -3,6 +3,7 @@ package guestwire
 import (
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -75,7 +76,7 @@ func readExactly(r io.Reader, size int) (data []byte, err error) {
 
 // midway keeps a connection that is cut from passing for one that has ended.
 func midway(err error) error {
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		return io.ErrUnexpectedEOF
 	}
 	return err

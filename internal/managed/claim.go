@@ -107,17 +107,3 @@ func loadClaims(dir string, log *slog.Logger) ([]*claim, error) {
 	}
 	return claims, nil
 }
-
-// syncFile waits until a file and its name are on disk.
-func syncFile(path string) error {
-	for _, name := range []string{path, filepath.Dir(path)} {
-		file, err := os.Open(name)
-		if err != nil {
-			return err
-		}
-		if err := errors.Join(file.Sync(), file.Close()); err != nil {
-			return err
-		}
-	}
-	return nil
-}

@@ -12,6 +12,8 @@ import (
 
 	"github.com/anthropics/anthropic-sdk-go/v2"
 	"github.com/anthropics/anthropic-sdk-go/v2/option"
+
+	"github.com/envworker/envworker/internal/durable"
 )
 
 const (
@@ -49,7 +51,7 @@ func (l *lease) keep(ctx context.Context) error {
 	if !l.claim.resumed {
 		l.record()
 		// A slow disk must not hold up heartbeats. Later changes need no sync, since a claim that lags can be resumed.
-		defer time.AfterFunc(claimSyncDelay, func() { _ = syncFile(l.claim.path) }).Stop() // record reports a failing disk
+		defer time.AfterFunc(claimSyncDelay, func() { _ = durable.Sync(l.claim.path) }).Stop() // record reports a failing disk
 		if err := l.ack(ctx); err != nil {
 			return fmt.Errorf("%w: ack: %w", errLeaseLost, err)
 		}

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/envworker/envworker/internal/durable"
 	"github.com/envworker/envworker/internal/worker"
 )
 
@@ -62,8 +63,5 @@ func saveFile[T any](path string, value T) error {
 	if err != nil {
 		return err
 	}
-	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(path+".new", path)
+	return durable.Replace(path, data)
 }

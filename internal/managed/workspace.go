@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/envworker/envworker/internal/durable"
 	"github.com/envworker/envworker/internal/worker"
 )
 
@@ -79,7 +80,7 @@ func (it *item) openWorkspace(ctx context.Context) (*workspace, error) {
 	}
 	w.doubted = w.record.Doubted
 	w.record.Environment, w.record.Boot, w.record.ServedUntil = it.config.EnvironmentID, it.worker.BootID(), time.Time{}
-	if w.save() && (len(w.doubted) == known || syncFile(recordPath(session)) == nil) && reboot != nil {
+	if w.save() && (len(w.doubted) == known || durable.Sync(recordPath(session)) == nil) && reboot != nil {
 		_ = os.Remove(rebootMark) // if it stays, it is pruned
 	}
 	for _, note := range notes {
@@ -106,7 +107,7 @@ func (d *Driver) markReboot(session string) error {
 	if err := os.WriteFile(path, nil, 0o600); err != nil {
 		return err
 	}
-	return syncFile(path)
+	return durable.Sync(path)
 }
 
 // doubts reports whether a call may have run although the journal lacks it.

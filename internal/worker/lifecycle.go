@@ -42,7 +42,8 @@ func (w *Worker) tend(ctx context.Context) {
 				s.tend(b, times, interval)
 			}
 		}
-		for ctx.Err() == nil && w.relieve() {
+		for stopped := true; stopped && ctx.Err() == nil; {
+			stopped = w.relieve()
 		}
 		w.syncRecords()
 	}
