@@ -163,6 +163,42 @@ func TestDrainDeliversResultsAndDefersNewCalls(t *testing.T) {
 	}
 }
 
+func TestACallThatIsCancelledWhileItWaitsForItsWorkerNeverStarts(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, link.ServerConfig{})
+	f.worker.SetStatus(link.Status{Draining: true})
+	deferred := f.start("deferred", "echo", "42")
+	linktest.Eventually(t, "the call is refused", func() bool { return f.worker.Refused() == 1 })
+	linktest.Eventually(t, "the refusal has arrived", func() bool { return !f.Unheard(f.session, "deferred") })
+	for id, want := range map[string]bool{"deferred": true, "later": false} {
+		if stopped, err := f.session.Cancel(t.Context(), id); stopped != want || err != nil {
+			t.Errorf("cancelling %s gave %v, %v", id, stopped, err)
+		}
+	}
+	f.stop()
+	f.worker.SetStatus(link.Status{Room: 1})
+	f.join(f.worker)
+	if got := <-deferred; f.worker.Runs("deferred") != 0 {
+		t.Errorf("the call ran, and gave %q", got)
+	}
+	wantText(t, <-f.start("later", "echo", "7"), "7")
+}
+
+func TestACancelledCallThatWasLostOnTheWayIsNotSentAnew(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, link.ServerConfig{Wait: 100 * time.Millisecond})
+	f.relay.Swallow()
+	lost := f.start("lost", "echo", "42")
+	linktest.Eventually(t, "the call is sent", func() bool { return f.Unheard(f.session, "lost") })
+	f.stop()
+	f.relay.Cut()
+	wantText(t, <-lost, "unavailable_error")
+	_, err := f.session.Cancel(t.Context(), "lost")
+	wantError(t, err, link.Unavailable, "not connected")
+	f.join(f.worker)
+	wantText(t, <-f.start("lost", "echo", "42"), "may have run")
+}
+
 func TestAnAbsentWorkerIsUnavailableAndAnUnknownSessionIsNotFound(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, link.ServerConfig{Wait: 100 * time.Millisecond})

@@ -48,17 +48,27 @@ func (s *Server) Create(ctx context.Context, request CreateRequest) (*RemoteSess
 				s.mu.Lock()
 				defer s.mu.Unlock()
 				p.info.Draining = true // its status may still be on the way
+				if p.sessions[session.id] {
+					return nil
+				}
 				return errPlaceAgain
 			}
 			return err
 		})
+		s.mu.Lock()
+		switch {
+		case err == nil:
+			s.opened.set(own, worker)
+		case ctx.Err() != nil: // the worker may still open it, and a repeat should find that
+		case TypeOf(err) == Unavailable: // the worker is full or may never return, and another can serve a repeat
+			s.placed.delete(own)
+		default: // the worker has said no, so the session is not there
+			s.placed.delete(own)
+			s.opened.delete(own)
+		}
+		s.mu.Unlock()
 		if err == nil {
 			return session, nil
-		}
-		if ctx.Err() == nil && TypeOf(err) != Unavailable { // the worker has said no, so the session is not there
-			s.mu.Lock()
-			s.placed.delete(own)
-			s.mu.Unlock()
 		}
 		if !errors.Is(err, errPlaceAgain) {
 			return nil, err
@@ -70,6 +80,9 @@ var errPlaceAgain = errors.New("the worker is draining")
 
 // placeLocked returns the worker that has the session with this own part, or else picks one.
 func (s *Server) placeLocked(own string, labels map[string]string) (string, error) {
+	if worker, ok := s.opened.get(own); ok {
+		return worker, nil
+	}
 	if worker, ok := s.placed.get(own); ok {
 		return worker, nil
 	}
@@ -77,7 +90,7 @@ func (s *Server) placeLocked(own string, labels map[string]string) (string, erro
 	refusal := ""
 	for id, p := range s.peers {
 		switch {
-		case p.sessions[sessionID(id, own)] && !p.info.Draining:
+		case p.sessions[sessionID(id, own)]:
 			return id, nil
 		case !hasLabels(p.info.Labels, labels) || p.conn.ctx.Err() != nil:
 		case p.info.Draining:

@@ -105,6 +105,39 @@ func TestAKeyFindsItsSessionAgain(t *testing.T) {
 	}
 }
 
+func TestAKeyFindsItsSessionOnAWorkerThatDrains(t *testing.T) {
+	t.Parallel()
+	f, request := newFixture(t, link.ServerConfig{}), link.CreateRequest{Key: "secret"}
+	first := f.create(request).ID()
+	f.stop()
+	f.worker.SetStatus(link.Status{Draining: true})
+	restarted := newPlane(t, link.ServerConfig{})
+	restarted.join(f.worker)
+	restarted.join(linktest.NewWorker(t, "other"))
+	if again := restarted.create(request).ID(); again != first {
+		t.Errorf("got %s, and then %s", first, again)
+	}
+}
+
+func TestAKeyIsTiedToALostWorkerOnlyOnceItsSessionIsOpen(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, link.ServerConfig{Wait: 100 * time.Millisecond})
+	open, unanswered := link.CreateRequest{Key: "open"}, link.CreateRequest{Key: "unanswered"}
+	f.create(open)
+	f.relay.Swallow()
+	f.stop()
+	time.AfterFunc(100*time.Millisecond, f.relay.Cut)
+	_, err := f.Create(t.Context(), unanswered)
+	wantError(t, err, link.Unavailable, "connected")
+
+	f.join(linktest.NewWorker(t, "other"))
+	f.create(unanswered)
+	for range 2 {
+		_, err = f.Create(t.Context(), open)
+		wantError(t, err, link.Unavailable, f.worker.ID())
+	}
+}
+
 func TestStatusStaysSmallWithManySessions(t *testing.T) {
 	t.Parallel()
 	p, w := newPlane(t, link.ServerConfig{}), linktest.NewWorker(t, "w")

@@ -65,6 +65,8 @@ func (r *RemoteSession) call(ctx context.Context, call tools.Call) (body []byte,
 		return nil, Errorf(Invalid, "%v", err)
 	}
 	s, key := r.server, r.id+"/"+call.ID
+	s.countAsking(key, 1)
+	defer s.countAsking(key, -1)
 	err = r.persist(ctx, func(p *peer) error {
 		s.mu.Lock()
 		bootID, sent := s.unheard.get(key)
@@ -82,20 +84,40 @@ func (r *RemoteSession) call(ctx context.Context, call tools.Call) (body []byte,
 		})
 		class := TypeOf(err)
 		neverRan := class == Draining && !recall || !sent && (class == Invalid || class == NotFound || class == TooLarge)
-		if err == nil || neverRan {
-			s.mu.Lock()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if bootID, _ = s.unheard.get(key); err == nil || neverRan && bootID != noBoot {
 			s.unheard.delete(key)
-			s.mu.Unlock()
 		}
 		return err
 	})
 	return body, err
 }
 
-// Cancel stops a call, which gets an error result. It reports whether the call was running or held.
+func (s *Server) countAsking(key string, n int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.asking[key] += n; s.asking[key] == 0 {
+		delete(s.asking, key)
+	}
+}
+
+// noBoot is no worker's boot ID, so a call that is noted with it is only ever recalled.
+const noBoot = "\x00"
+
+// Cancel stops a call, which gets an error result. It reports whether the call was running, held or waiting for its worker.
 func (r *RemoteSession) Cancel(ctx context.Context, callID string) (stopped bool, err error) {
+	// The worker cannot stop a call that has yet to reach it.
+	s, key := r.server, r.id+"/"+callID
+	s.mu.Lock()
+	_, sent := s.unheard.get(key)
+	waiting := !sent && s.asking[key] > 0
+	if sent || waiting {
+		s.unheard.set(key, noBoot)
+	}
+	s.mu.Unlock()
 	err = r.request(ctx, frame{Type: typeCancel, Call: callID}, &stopped)
-	return stopped, err
+	return stopped || waiting, err
 }
 
 // Held returns the calls that wait for Confirm.

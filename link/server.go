@@ -43,8 +43,10 @@ type Server struct {
 	conns   map[*conn]string // every connection, those in the handshake too, and its token
 	peers   map[string]*peer // by worker ID
 	changed chan struct{}    // closed and replaced when a peer comes or its status changes
-	placed  recent           // the own part of a session's ID, to its worker's ID
-	unheard recent           // a call that was sent and has no result, to the boot ID that it was sent to
+	placed  recent           // the own part of a session's ID, to the ID of the worker that was picked for it
+	opened  recent           // the same, once that worker has opened it
+	unheard recent           // a call that has no result, to the boot ID that it was sent to, or noBoot
+	asking  map[string]int   // a call, to the number of callers that wait for it
 }
 
 // peer is one connection of a worker.
@@ -73,7 +75,7 @@ type WorkerInfo struct {
 
 // NewServer returns a Server with no workers. Close it when the HTTP server has stopped.
 func NewServer(config ServerConfig, log *slog.Logger) *Server {
-	s := &Server{log: log, conns: map[*conn]string{}, peers: map[string]*peer{}, changed: make(chan struct{})}
+	s := &Server{log: log, conns: map[*conn]string{}, peers: map[string]*peer{}, asking: map[string]int{}, changed: make(chan struct{})}
 	s.Reload(config)
 	return s
 }

@@ -77,7 +77,7 @@ func BashCall(command string) tools.Call {
 	return tools.Call{Name: "bash", Input: input}
 }
 
-// Cancel stops a call, and reports whether it was running or held.
+// Cancel stops a call, and reports whether it was running, held or waiting for its worker.
 func (s *Session) Cancel(ctx context.Context, callID string) (bool, error) {
 	var reply cancelled
 	err := s.do(ctx, http.MethodPost, "/calls/"+url.PathEscape(callID)+"/cancel", nil, &reply)
