@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -203,7 +204,7 @@ func (g *Gate) judge(t target, addr netip.Addr) (route, error) {
 func (g *Gate) routes(ctx context.Context, t target) ([]route, error) {
 	addrs, err := []netip.Addr{t.addr}, error(nil)
 	if !t.addr.IsValid() {
-		if addrs, err = g.config.Resolve(ctx, t.host); len(addrs) == 0 {
+		if addrs, err = g.config.Resolve(ctx, g.question(t.host)); len(addrs) == 0 {
 			if rule, ok := g.namedToProxy(t); ok && g.config.Proxy.carries(t, netip.Addr{}) {
 				return []route{{rule: rule}}, nil
 			}
@@ -225,6 +226,16 @@ func (g *Gate) routes(ctx context.Context, t target) ([]route, error) {
 		routes[1], routes[i] = routes[i], routes[1]
 	}
 	return routes[:min(len(routes), maxAttempts)], nil
+}
+
+// question returns the name to look up. A final dot keeps the resolver from trying its search domains, where a name
+// that the sandbox made up could meet a wildcard record and lead to a host that no rule lists. Only a name that the
+// operator wrote goes without, and a single label, which the hosts file would not match with one.
+func (g *Gate) question(host string) string {
+	if !strings.Contains(host, ".") || slices.ContainsFunc(g.config.Allow, func(r Rule) bool { return r.domain == host }) {
+		return host
+	}
+	return host + "."
 }
 
 // lookupError leaves out the address of the host's DNS server, since the text goes to the model.

@@ -140,6 +140,18 @@ func TestPolicy(t *testing.T) {
 	}
 }
 
+func TestOnlyANameAsListedGetsSearchDomains(t *testing.T) {
+	for host, want := range map[string]string{
+		"db": "db", "db.prod": "db.prod", "A.com.": "a.com",
+		"x.a.com": "x.a.com.", "x.db": "x.db.", "pypi.org": "pypi.org.", "any.org": "any.org.",
+	} {
+		gate, network := fakeGate(t, "db db.prod a.com preset:registries preset:internet", "93.184.0.1")
+		if _, err := dialThrough(t.Context(), gate, host+":443"); err != nil || !slices.Equal(network.lookups, []string{want}) {
+			t.Errorf("%s: looked up %q, want %q: %v", host, network.lookups, want, err)
+		}
+	}
+}
+
 func TestClasses(t *testing.T) {
 	for want, addrs := range map[class]string{
 		local: `0.0.0.0 0.1.2.3 127.0.0.1 127.255.255.255 169.254.0.0 169.254.169.254 100.100.100.200 168.63.129.16 192.0.0.192
