@@ -43,6 +43,9 @@ func New(secrets []string) *Masker {
 		if len(secret) >= MinLength {
 			forms = append(forms, encodings(secret)...)
 		}
+		if token := credential(secret); len(token) >= MinLength {
+			forms = append(forms, encodings(token)...)
+		}
 	}
 	slices.Sort(forms)
 	m := &Masker{stride: maxStride}
@@ -65,6 +68,14 @@ func New(secrets []string) *Masker {
 	return m
 }
 
+// credential returns what follows the scheme in a secret such as "Bearer abc", since a server may echo that alone.
+func credential(secret string) string {
+	if scheme, rest, _ := strings.Cut(secret, " "); slices.Contains([]string{"bearer", "basic", "token"}, strings.ToLower(scheme)) {
+		return strings.TrimSpace(rest)
+	}
+	return ""
+}
+
 func encodings(secret string) []string {
 	quoted, _ := json.Marshal(secret) // a string always marshals
 	inJSON := string(quoted[1 : len(quoted)-1])
@@ -77,6 +88,12 @@ func encodings(secret string) []string {
 		inQuery, percent, strings.ReplaceAll(percent, "%2F", "/"), url.PathEscape(secret),
 		inHex, strings.ToUpper(inHex),
 	}
+	escape := func(text string) {
+		for _, escaper := range escapers {
+			forms = append(forms, escaper.Replace(text))
+		}
+	}
+	escape(secret)
 	for _, encoding := range []*base64.Encoding{base64.StdEncoding, base64.URLEncoding} {
 		forms = append(forms, encoding.EncodeToString([]byte(secret)))
 		// In longer text, such as user:password, a secret starts at any of three offsets in a group. These are the
@@ -85,6 +102,7 @@ func encodings(secret string) []string {
 			encoded := encoding.EncodeToString(append(make([]byte, offset), secret...))
 			core := encoded[(offset*8+5)/6 : (offset+len(secret))*8/6]
 			forms = append(forms, core, url.QueryEscape(core), strings.ReplaceAll(core, "/", `\/`))
+			escape(core)
 		}
 	}
 	return forms

@@ -41,6 +41,41 @@ func TestString(t *testing.T) {
 	}
 }
 
+func TestOtherLibrariesEscapes(t *testing.T) {
+	const key, password = "wJal/rXUt+nFEM==", `pa'ss"(wo&rd)!* <1>`
+	m := mask.New([]string{key, password})
+	for encoder, texts := range map[string][]string{
+		"Gson":                 {`wJal/rXUt+nFEM\u003d\u003d`, `pa\u0027ss\"(wo\u0026rd)!* \u003c1\u003e`},
+		"System.Text.Json":     {`wJal/rXUt\u002BnFEM==`, `pa\u0027ss\u0022(wo\u0026rd)!* \u003C1\u003E`},
+		"encodeURIComponent":   {`pa'ss%22(wo%26rd)!*%20%3C1%3E`},
+		"HttpUtility":          {`wJal%2frXUt%2bnFEM%3d%3d`, `pa%27ss%22(wo%26rd)!*+%3c1%3e`},
+		"URLEncoder":           {`pa%27ss%22%28wo%26rd%29%21*+%3C1%3E`},
+		"html/template":        {`wJal/rXUt&#43;nFEM==`},
+		"Python's html.escape": {`pa&#x27;ss&quot;(wo&amp;rd)!* &lt;1&gt;`},
+		"htmlspecialchars":     {`pa&#039;ss&quot;(wo&amp;rd)!* &lt;1&gt;`},
+		"ERB":                  {`pa&#39;ss&quot;(wo&amp;rd)!* &lt;1&gt;`},
+		"Handlebars":           {`wJal/rXUt+nFEM&#x3D;&#x3D;`},
+		"Mustache":             {`wJal&#x2F;rXUt+nFEM&#x3D;&#x3D;`},
+	} {
+		for _, text := range texts {
+			if got := m.String(text); got != mask.Hidden {
+				t.Errorf("%s: got %s", encoder, got)
+			}
+		}
+	}
+	// The base64 of this one has a plus sign.
+	if got := mask.New([]string{"ab~cdefghijk"}).String(`YWJ\u002BY2RlZmdoaWpr`); got != mask.Hidden {
+		t.Errorf("base64 in JSON: got %s", got)
+	}
+}
+
+func TestATokenIsMaskedWithoutItsScheme(t *testing.T) {
+	got := mask.New([]string{"Bearer tok-Zx81kQm3", "open sesame"}).String("Bearer tok-Zx81kQm3, tok-Zx81kQm3, sesame")
+	if got != "[secret], [secret], sesame" {
+		t.Errorf("got %s", got)
+	}
+}
+
 func TestNilMaskerChangesNothing(t *testing.T) {
 	var m *mask.Masker
 	if got := m.String("text") + stream(m, "more", []int{2}); got != "textmore" {
