@@ -13,6 +13,7 @@ import (
 	"net/url"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/envworker/envworker/internal/mask"
@@ -121,7 +122,8 @@ func (l *oneConnection) Addr() net.Addr { return l.conn.LocalAddr() }
 func (i *interceptor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	i.relay.moved.Add(1)
 	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 always is
-	reply, err := i.send(r)
+	body := &upload{from: r.Body, moved: &i.relay.moved}
+	reply, err := i.send(r, body)
 	if err != nil {
 		status := http.StatusBadGateway
 		if _, refused := errors.AsType[*Refusal](err); refused {
@@ -132,13 +134,31 @@ func (i *interceptor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer reply.Body.Close()
+	// In full duplex, net/http drops a connection whose request outlasts its reply, so the client must not use it again.
+	if r.ProtoMajor == 1 && r.ContentLength != 0 && !body.ended.Load() {
+		w.Header().Set("Connection", "close")
+	}
 	if err := reply.deliver(w, &i.relay.moved); err != nil {
 		panic(http.ErrAbortHandler) // net/http's way to cut a reply short, so that it does not look whole
 	}
 }
 
+// An upload is a request's body on its way to the server.
+type upload struct {
+	from  io.Reader
+	moved *atomic.Int64
+	ended atomic.Bool
+}
+
+func (u *upload) Read(p []byte) (int, error) {
+	n, err := u.from.Read(p)
+	u.moved.Add(int64(n))
+	u.ended.Store(errors.Is(err, io.EOF))
+	return n, err
+}
+
 // send makes the request to the flow's own target, whatever the request says, with the secrets in it.
-func (i *interceptor) send(r *http.Request) (*reply, error) {
+func (i *interceptor) send(r *http.Request, body io.Reader) (*reply, error) {
 	t := i.flow.target
 	// Many sites can share an address, and the Host header would pick one of the others.
 	if named, _, _ := parseHost((&url.URL{Host: r.Host}).Hostname()); r.Host != "" && named != t.host {
@@ -156,7 +176,7 @@ func (i *interceptor) send(r *http.Request) (*reply, error) {
 		Trailer:       r.Trailer,
 	}
 	if r.ContentLength != 0 {
-		out.Body = io.NopCloser(io.TeeReader(r.Body, counter{io.Discard, &i.relay.moved}))
+		out.Body = io.NopCloser(body)
 	}
 	dropHopHeaders(out.Header)
 	if r.Header.Get("Te") == "trailers" {
@@ -170,7 +190,10 @@ func (i *interceptor) send(r *http.Request) (*reply, error) {
 	if len(secrets) == 0 || scheme != i.scheme {
 		return nil, t.refuse("sandbox.secrets has changed for it; connect again")
 	}
-	used, masker := inject(out.Header, secrets)
+	used, masker, err := inject(out.Header, secrets)
+	if err != nil {
+		return nil, t.refuse("sandbox.secrets names this host, and %v", err)
+	}
 	wanted := prepare(out, masker)
 	if len(used) > 0 {
 		if err := i.relay.record(Event{Host: t.host, Port: t.port, Secrets: used}); err != nil {

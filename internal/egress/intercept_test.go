@@ -187,6 +187,46 @@ func TestNoEchoBringsTheSecretBack(t *testing.T) {
 	}
 }
 
+func TestWhatARequestsSecretsExpandToIsBounded(t *testing.T) {
+	s := newSite(t, func(http.ResponseWriter, *http.Request) {})
+	repeated, login := s.request("/", "X-Key", strings.Repeat(placeholder, maxPlaceholders)), s.request("/")
+	login.SetBasicAuth(strings.Repeat("u", 60<<10), placeholder)
+	for _, request := range []*http.Request{repeated, login} {
+		if got := s.dump(request); !strings.Contains(got, "403") || !strings.Contains(got, "at most") {
+			t.Errorf("got %s", got)
+		}
+	}
+	if got := s.dump(s.request("/", "Cookie", strings.Repeat("c", 60<<10))); !strings.Contains(got, "200 OK") {
+		t.Errorf("with a long header that has no secret: %s", got)
+	}
+}
+
+func TestAReplyThatComesBeforeTheUploadEndsSaysThatTheConnectionCloses(t *testing.T) {
+	s := newSite(t, func(w http.ResponseWriter, r *http.Request) {
+		_ = http.NewResponseController(w).EnableFullDuplex()
+		if r.URL.Path == "/early" {
+			w.Header().Set("Connection", "close")
+			w.Header().Set("Content-Length", "0")
+			w.WriteHeader(http.StatusUnauthorized)
+			w.(http.Flusher).Flush()
+		}
+		_, _ = io.Copy(io.Discard, r.Body)
+	})
+	settings := s.transport.TLSClientConfig.Clone()
+	settings.ServerName = "example.com"
+	conn := tls.Client(s.connect("example.com", portOf(s.server.Listener)), settings)
+	replies := bufio.NewReader(conn)
+	const request = "PUT %s HTTP/1.1\r\nHost: example.com\r\nContent-Length: %d\r\n\r\n%s"
+	fmt.Fprintf(conn, request, "/whole", 4, "body")
+	if response := must(http.ReadResponse(replies, nil)); response.StatusCode != http.StatusOK || response.Close {
+		t.Errorf("after the whole body: %v", response)
+	}
+	fmt.Fprintf(conn, request, "/early", 1<<20, strings.Repeat("x", 64<<10))
+	if response := must(http.ReadResponse(replies, nil)); response.StatusCode != http.StatusUnauthorized || !response.Close {
+		t.Errorf("in mid-upload: %v", response)
+	}
+}
+
 func TestARangeIsThatRangeOfTheMaskedWhole(t *testing.T) {
 	file := token + strings.Repeat("0123456789", 10) + token + strings.Repeat("abcdefghi ", 10) + token
 	masked := strings.ReplaceAll(file, token, strings.Repeat("*", len(token)))

@@ -14,6 +14,10 @@ import (
 	"github.com/envworker/envworker/internal/mask"
 )
 
+// A request has at most maxPlaceholders, and a Basic login that holds one has at most maxLoginBytes. The worker keeps
+// each such login in every encoding that is masked, which takes dozens of times its size.
+const maxPlaceholders, maxLoginBytes = 8, 1 << 10
+
 // Secret is a value that a sandbox can send to some hosts without seeing it.
 type Secret struct {
 	// Name is the variable that holds the placeholder.
@@ -92,15 +96,16 @@ func (g *Gate) secretsFor(t target) (scheme string, secrets []Secret) {
 
 // inject puts the secrets in the place of their placeholders. It returns the names of those that it used, and a
 // masker for the reply. That masks the unused ones too, which the server may have kept from an earlier request.
-func inject(header http.Header, secrets []Secret) (used []string, masker *mask.Masker) {
+func inject(header http.Header, secrets []Secret) (used []string, masker *mask.Masker, err error) {
 	var hidden []string
 	for _, secret := range secrets {
 		hidden = append(hidden, secret.Value)
 	}
 	swap := func(text string) string {
 		for _, secret := range secrets {
-			if placeholder := Placeholder(secret.Name); strings.Contains(text, placeholder) {
-				text, used = strings.ReplaceAll(text, placeholder, secret.Value), append(used, secret.Name)
+			placeholder := Placeholder(secret.Name)
+			if used = append(used, slices.Repeat([]string{secret.Name}, strings.Count(text, placeholder))...); len(used) <= maxPlaceholders {
+				text = strings.ReplaceAll(text, placeholder, secret.Value)
 			}
 		}
 		return text
@@ -114,10 +119,16 @@ func inject(header http.Header, secrets []Secret) (used []string, masker *mask.M
 				continue
 			}
 			if swapped := swap(string(login)); swapped != string(login) {
+				if len(login) > maxLoginBytes {
+					return nil, nil, fmt.Errorf("a Basic login that holds a placeholder can have at most %d bytes", maxLoginBytes)
+				}
 				values[i], hidden = scheme+" "+base64.StdEncoding.EncodeToString([]byte(swapped)), append(hidden, swapped)
 			}
 		}
 	}
+	if len(used) > maxPlaceholders {
+		return nil, nil, fmt.Errorf("a request's headers can hold at most %d placeholders", maxPlaceholders)
+	}
 	slices.Sort(used)
-	return slices.Compact(used), mask.New(hidden)
+	return slices.Compact(used), mask.New(hidden), nil
 }
