@@ -29,6 +29,7 @@ func TestMarkdown(t *testing.T) {
 		"code":             {"<pre><code class='x language-go'>\r\nif a &lt; b {\r\n\t<b>f</b>(\"```\")\n\n}\n</code></pre>", "````go\nif a < b {\n\tf(\"```\")\n\n}\n````"},
 		"code in a list":   {"<ul><li>run<pre>a\n b</pre></ul>", "- run\n\n  ```\n  a\n   b\n  ```"},
 		"table":            {"<table><caption>Cap</caption><tr><th><th>B<tr><td>a|b<td><p>c<p><b>d<tr><td>e<td></table>f", "Cap\n\n|  | B |\n| --- | --- |\n| a\\|b | c **d** |\n| e | |\n\nf"},
+		"lists in cells":   {"<table><tr><td>5<td><ol><li>a<li>b</ol><td><blockquote>c</table>", "| 5 | 1. a 2. b | > c |\n| --- | --- | --- |"},
 		"spans":            {"<table><tr><td rowspan=2>a<td colspan=2>b<tr><td>c<td>d</table>", "| a | b | |\n| --- | --- | --- |\n|  | c | d |"},
 		"layout table":     {"<table><tr><td><h1>T</h1><p>a<td><table><td>x<td>y</table></table>", "# T\n\na\n\n| x | y |\n| --- | --- |"},
 		"hidden":           {"a<script>if (1<2) '<p>'</script><style>p{}</style><!-- c --><template><template></template>t</template><svg><title>icon</title><path/></svg><svg/>b", "ab"},

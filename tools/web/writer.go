@@ -155,15 +155,17 @@ func (w *writer) settle(grid *grid) {
 	}
 	w.breaks, w.space = 0, false
 	for i := range w.blocks {
-		if b := &w.blocks[i]; !b.written {
+		b := &w.blocks[i]
+		if !b.written {
 			w.out, b.written = append(w.out, b.opener...), true
 			if b.tag == atom.Tr && grid != nil {
 				w.out, grid.bars = append(w.out, "| "...), 1
 			}
 		}
-	}
-	for ; grid != nil && grid.bars <= grid.column; grid.bars++ {
-		w.out = append(w.out, " | "...)
+		// A cell begins before the markers of the lists and quotes in it.
+		for ; b.tag == atom.Td && b.grid == grid && grid.bars <= grid.column; grid.bars++ {
+			w.out = append(w.out, " | "...)
+		}
 	}
 }
 
