@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/envworker/envworker/e2e/rig"
 	"github.com/envworker/envworker/sandbox"
@@ -138,6 +139,27 @@ func TestFilesOutlastAReboot(t *testing.T) {
 	w.Start()
 	wantFailure(t, inFlight(), "host restarted", "may have run", "not run again")
 	s.Expect("cat f count", "file\nx")
+}
+
+func TestRunningCallIsOnDiskIfTheHostCrashes(t *testing.T) {
+	t.Parallel()
+	stack, _ := onSmallDisk(t, "sandbox: {warm: 0}")
+	s := stack.Session(t)
+	inFlight := s.Begin(rig.BashCall("cut", untilGo))
+	s.AwaitFile("count")
+
+	// A copy of the device lacks what is only in the page cache, which the kernel keeps there for 30 seconds.
+	var journal string
+	for try := 0; try < 10 && !strings.Contains(journal, `"cut"`); try++ {
+		time.Sleep(500 * time.Millisecond)
+		crash := exec.Command("sh", "-c", `cp disk crashed; e2fsck -y -E journal_only crashed; debugfs -R "cat $0" crashed`,
+			"/state/sessions/"+s.ID+"/journal.jsonl")
+		crash.Dir = filepath.Join(stack.Worker.StateDir, "..", "..")
+		journal, _ = rig.Run(t, crash)
+	}
+	rig.Contains(t, journal, `"cut"`)
+	s.Tool("write", rig.Input{"file_path": "go", "content": ""})
+	inFlight()
 }
 
 func TestDamagedDiskIsRepaired(t *testing.T) {

@@ -1,7 +1,7 @@
 // Package journal remembers a session's calls, so that none runs twice and each result can be given again.
 //
 // The file has a line of JSON for its version, for the start of each call and for each result. Lines are written at
-// once and not synced: they outlast the process, and the drivers allow for what a crash of the host takes.
+// once, so they outlast the process. Syncing them is left to the caller.
 package journal
 
 import (

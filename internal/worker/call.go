@@ -23,6 +23,8 @@ const (
 	// fileToolLimit is for a file tool that is stuck in the kernel, past its own limit.
 	fileToolLimit = 6 * time.Minute
 	spillLimit    = 2 * time.Minute
+	// syncAfter is how long a call runs before its start is put on disk. A shorter one is spared the write.
+	syncAfter = 250 * time.Millisecond
 
 	mayHaveRun = "This call may have run, in whole or in part, but its result was lost when a worker or its sandbox stopped. " +
 		"It was not run again. Check what it did before you repeat it."
@@ -41,6 +43,8 @@ type run struct {
 	// The session's mu guards these, which only the call's own goroutine writes.
 	started bool // it is in the journal
 	inside  bool // it has gone to a sandbox
+
+	syncing *time.Timer
 }
 
 // Call returns a call's one result. An ID that is known joins its call, or gets the stored result. When ctx ends the
@@ -127,6 +131,9 @@ func (s *Session) see(ctx context.Context, r *run, do func(context.Context, *run
 	began := time.Now()
 	ctx, observe := telemetry.StartCall(ctx, s.id, r.Call, s.profileName)
 	result, err := do(ctx, r)
+	if r.syncing != nil {
+		r.syncing.Stop()
+	}
 	switch {
 	case s.life.Err() != nil:
 		r.err = context.Cause(s.life)
@@ -249,6 +256,7 @@ func (s *Session) commit(ctx context.Context, r *run, sandbox string) error {
 		return fmt.Errorf("the worker cannot record it: %w", err)
 	}
 	r.started, r.inside = true, sandbox != ""
+	r.syncing = time.AfterFunc(syncAfter, func() { s.sync(recordFile, journalFile) })
 	return nil
 }
 

@@ -110,9 +110,18 @@ func (w *Worker) syncRecords() {
 	w.unsynced = nil
 	w.mu.Unlock()
 	for _, s := range sessions {
-		if err := durable.Sync(filepath.Join(s.dir, recordFile), s.dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			s.log.Error("cannot sync the session's record", "error", err)
-		}
+		s.sync(recordFile)
+	}
+}
+
+// sync waits until the session's directory, and those files in it, are on disk.
+func (s *Session) sync(names ...string) {
+	paths := []string{s.dir}
+	for _, name := range names {
+		paths = append(paths, filepath.Join(s.dir, name))
+	}
+	if err := durable.Sync(paths...); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		s.log.Error("cannot sync the session's files", "error", err)
 	}
 }
 
