@@ -5,6 +5,7 @@ package archive
 import (
 	"archive/tar"
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -56,7 +57,7 @@ func (p *packer) addTop(ctx context.Context, root, name string) error {
 	if !filepath.IsLocal(name) {
 		return fmt.Errorf("pack %q: the name must be inside %s", name, root)
 	}
-	parent, err := os.OpenRoot(filepath.Join(root, path.Dir(name)))
+	parent, err := os.OpenRoot(cmp.Or(root, ".") + "/" + path.Dir(name)) // cleaning would misread a ".." that follows a link
 	if err != nil {
 		return err
 	}

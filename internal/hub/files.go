@@ -55,21 +55,31 @@ func getFile(w http.ResponseWriter, r *http.Request, session *link.RemoteSession
 	if err != nil {
 		return err
 	}
+	notFile := link.Errorf(link.Invalid, "%q is not a regular file; get a directory from /archive", name)
 	for range maxLinks {
+		// A link's target is never cleaned: only the sandbox knows where ".." leads from a directory that is itself a link.
+		dir, base := path.Split(name)
+		if base == "" || base == ".." {
+			dir, base = name, "."
+		}
 		target := ""
-		err := download(r.Context(), session, path.Dir(name), strings.Replace(path.Base(name), "/", ".", 1), func(archive *bufio.Reader) error {
+		err := download(r.Context(), session, dir, base, func(archive *bufio.Reader) error {
 			entries := tar.NewReader(archive)
 			entry, err := entries.Next()
 			switch {
 			case err != nil && !errors.Is(err, io.EOF):
 				return err
-			case err == nil && entry.Typeflag == tar.TypeSymlink:
-				target = transfer.Resolve(path.Dir(name), entry.Linkname)
-			case err == nil && entry.Typeflag == tar.TypeReg && name != "/":
+			case err != nil || base == ".":
+				return notFile
+			case entry.Typeflag == tar.TypeSymlink:
+				if target = entry.Linkname; !path.IsAbs(target) {
+					target = dir + target
+				}
+			case entry.Typeflag == tar.TypeReg:
 				w.Header().Set("Content-Length", strconv.FormatInt(entry.Size, 10))
 				stream(w, "application/octet-stream", entries)
 			default:
-				return link.Errorf(link.Invalid, "%q is not a regular file; get a directory from /archive", name)
+				return notFile
 			}
 			return nil
 		})

@@ -32,7 +32,10 @@ func TestArchivesAndLinks(t *testing.T) {
 	w := tar.NewWriter(&tree)
 	must(t, w.WriteHeader(&tar.Header{Name: "bin/run", Mode: 0o755, Size: 2}))
 	_, _ = io.WriteString(w, "hi") // Close reports it
-	for name, target := range map[string]string{"near": "bin/run", "far": "/workspace/tree/near", "loop": "loop", "dangling": "gone"} {
+	for name, target := range map[string]string{
+		"near": "bin/run", "far": "/workspace/tree/near", "loop": "loop", "dangling": "gone",
+		"current": "bin/5", "bin/5/up": "../run", "run": "gone", "parent": "bin/..", "slash": "bin/",
+	} {
 		must(t, w.WriteHeader(&tar.Header{Typeflag: tar.TypeSymlink, Name: name, Linkname: target}))
 	}
 	must(t, w.Close())
@@ -54,6 +57,9 @@ func TestArchivesAndLinks(t *testing.T) {
 
 	for _, step := range [][4]string{
 		{"GET $S/file?path=tree/far", "", "200 hi"},
+		{"GET $S/file?path=tree/current/up", "", "200 hi"},
+		{"GET $S/file?path=tree/parent", "", "400", "/archive"},
+		{"GET $S/file?path=tree/slash", "", "400", "/archive"},
 		{"GET $S/file?path=tree/loop", "", "400", "symbolic links"},
 		{"GET $S/file?path=tree/dangling", "", "404", "gone"},
 		{"GET $S/file?path=tree", "", "400", "/archive"},

@@ -301,7 +301,7 @@ func (s session) AddThread(id, parent string, list json.RawMessage) error {
 }
 
 func (s session) Pack(ctx context.Context, w io.Writer, dir, name string) error {
-	err := archive.Pack(ctx, w, filepath.Join(s.w.root, s.id, dir), name)
+	err := archive.Pack(ctx, w, filepath.Join(s.w.root, s.id)+dir, name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return link.Errorf(link.NotFound, "%v", err)
 	}
