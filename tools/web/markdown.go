@@ -147,7 +147,15 @@ func (p *page) text(text []byte) {
 	}
 }
 
+// endsDrawing reports whether a tag ends an <svg> that was left open, as it does in a browser.
+func endsDrawing(tag atom.Atom) bool {
+	return slices.Contains([]atom.Atom{atom.P, atom.Div, atom.H1, atom.Ul, atom.Ol, atom.Li, atom.Dl, atom.Table, atom.Pre, atom.Blockquote}, kindOf(tag))
+}
+
 func (p *page) start(tag atom.Atom, a attributes) {
+	for p.top() == atom.Svg && endsDrawing(tag) {
+		p.closeFrom(len(p.blocks) - 1)
+	}
 	kind, top := kindOf(tag), p.top()
 	switch {
 	case isHidden(top):

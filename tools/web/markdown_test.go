@@ -32,6 +32,7 @@ func TestMarkdown(t *testing.T) {
 		"lists in cells":   {"<table><tr><td>5<td><ol><li>a<li>b</ol><td><blockquote>c</table>", "| 5 | 1. a 2. b | > c |\n| --- | --- | --- |"},
 		"spans":            {"<table><tr><td rowspan=2>a<td colspan=2>b<tr><td>c<td>d</table>", "| a | b | |\n| --- | --- | --- |\n|  | c | d |"},
 		"layout table":     {"<table><tr><td><h1>T</h1><p>a<td><table><td>x<td>y</table></table>", "# T\n\na\n\n| x | y |\n| --- | --- |"},
+		"open drawing":     {"a<svg><svg><text>x</text><p>b</p>c", "a\n\nb\n\nc"},
 		"hidden":           {"a<script>if (1<2) '<p>'</script><style>p{}</style><!-- c --><template><template></template>t</template><svg><title>icon</title><path/></svg><svg/>b", "ab"},
 		"noscript":         {"<noscript><p>Plain version</p></noscript>", "Plain version"},
 		"upper case":       {"<H1>T</H1><A HREF='/x'>l</A>", "# T\n\n[l](https://wiki.example.com/x)"},
