@@ -120,21 +120,13 @@ func (s *MCPServer) server(read func(Secret) string) mcpbridge.Server {
 	return server
 }
 
-// credential is the part of a header's value that a server might echo by itself.
-func credential(value string) string {
-	if scheme, rest, ok := strings.Cut(value, " "); ok && slices.Contains([]string{"bearer", "basic", "token"}, strings.ToLower(scheme)) {
-		return rest
-	}
-	return value
-}
-
 // load reads the server's secrets and TLS files as they are now.
 func (s *MCPServer) load(name MCPName) (mcpbridge.Server, error) {
 	var secrets []string
 	var problems []error
 	server := s.server(func(secret Secret) string {
 		value, err := secret.Read()
-		secrets, problems = append(secrets, credential(value)), append(problems, err)
+		secrets, problems = append(secrets, value), append(problems, err)
 		return value
 	})
 	server.Secrets = slices.Sorted(slices.Values(secrets)) // in a fixed order, or a reload would see a change

@@ -59,7 +59,7 @@ func TestMCPSecretsAreReadAsTheyAreNow(t *testing.T) {
 		t.Errorf("got %q, %v", b.Command, b.Env)
 	}
 	_ = os.WriteFile(filepath.Join(dir, "token"), []byte("Bearer two"), 0o600)
-	if a, err := servers["a"].Reread(); err != nil || a.Headers["Authorization"] != "Bearer two" || strings.Join(a.Secrets, " ") != "agents two" {
+	if a, err := servers["a"].Reread(); err != nil || a.Headers["Authorization"] != "Bearer two" || strings.Join(a.Secrets, " ") != "Bearer two agents" {
 		t.Errorf("got %v, %q, %v", a.Headers, a.Secrets, err)
 	}
 }
