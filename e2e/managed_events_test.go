@@ -215,6 +215,17 @@ mcp_servers: {desk: {url: %q}}
 			s.fails(s.bash("touch again"), "may have run")
 			s.expect("ls; echo listed", "listed")
 		},
+		"what another worker did for a subagent counts too": func(t *testing.T, m *managedRig) {
+			s := m.session(t, standin.Spec{})
+			s.Elsewhere(managedDelegated("touch made"), tools.Text("done"))
+			s.EndTurn()
+			rig.Contains(t, s.output("echo hi"), "earlier files are not on this worker", "hi")
+
+			s = m.session(t, standin.Spec{})
+			s.Elsewhere(managedDelegated("touch made"), tools.Text("done"))
+			s.fails(s.beside("touch again"), "may have run")
+			s.expect("ls; echo listed", "listed")
+		},
 		"only the service's own signs end a session": func(t *testing.T, m *managedRig) {
 			for _, end := range []func(*managedSession){
 				func(s *managedSession) { s.Terminate() },

@@ -106,9 +106,13 @@ func (s *managedSession) bash(command string) *standin.Call { return s.Start(sta
 
 // beside runs a command as a subagent, so the main shell may be busy.
 func (s *managedSession) beside(command string) *standin.Call {
+	return s.Start(managedDelegated(command))
+}
+
+func managedDelegated(command string) standin.Use {
 	use := standin.Bash(command)
 	use.Thread = "sthr_beside"
-	return s.Start(use)
+	return use
 }
 
 func (s *managedSession) output(command string) string {

@@ -3,6 +3,7 @@ package managed
 import (
 	"context"
 	"encoding/json"
+	"slices"
 	"sync"
 	"time"
 
@@ -22,7 +23,8 @@ type event struct {
 	CustomUse  string          `json:"custom_tool_use_id"`
 	Agent      *agent          `json:"agent"`
 	StopReason struct {
-		Type string `json:"type"`
+		Type  string   `json:"type"`
+		Calls []string `json:"event_ids"`
 	} `json:"stop_reason"`
 }
 
@@ -36,6 +38,7 @@ type use struct {
 	custom      bool
 	at          time.Time
 	unconfirmed bool
+	listed      time.Time // when its thread last said that it waits for it
 
 	interrupted context.Context // ends when the user interrupts the call
 	interrupt   context.CancelFunc
@@ -100,6 +103,27 @@ func (h *history) apply(e *event, ours bool) {
 		}
 		if over {
 			h.turnEnd = later(h.turnEnd, e.At)
+			h.infer(func(u *use) bool { return u.at.Before(e.At) })
+		}
+	case "session.thread_status_idle", "session.thread_status_running", "session.thread_status_terminated":
+		for _, id := range e.StopReason.Calls {
+			if u := h.open[id]; u != nil {
+				u.listed = later(u.listed, e.At)
+			}
+		}
+		over := e.Type != "session.thread_status_running" && e.StopReason.Type != "requires_action"
+		h.infer(func(u *use) bool {
+			return u.Thread == e.Thread && u.at.Before(e.At) && (over || !u.listed.IsZero() && u.listed.Before(e.At))
+		})
+	}
+}
+
+// infer counts as answered the subagents' calls that their threads have gone past. Their results are not among the
+// events, so that is no proof, and they stay open.
+func (h *history) infer(passed func(*use) bool) {
+	for _, u := range h.open {
+		if u.Thread != "" && !u.unconfirmed && !h.voided[u.ID] && passed(u) {
+			h.count(u)
 		}
 	}
 }
@@ -119,10 +143,14 @@ func (h *history) isPlainlyDue(e *event) bool {
 func (h *history) answer(id string) {
 	if u := h.open[id]; u != nil {
 		delete(h.open, id)
-		h.answered = later(h.answered, u.at)
-		if !u.custom {
-			h.touched = later(h.touched, u.at)
-		}
+		h.count(u)
+	}
+}
+
+func (h *history) count(answered *use) {
+	h.answered = later(h.answered, answered.at)
+	if !answered.custom {
+		h.touched = later(h.touched, answered.at)
 	}
 }
 
