@@ -250,13 +250,14 @@ mcp_servers: {desk: {url: %q}}
 		},
 		"health checks, ended sessions and idle ones start no sandbox": func(t *testing.T, m *managedRig) {
 			check, archived, deleted, idle := m.HealthCheck(), m.session(t, standin.Spec{}), m.session(t, standin.Spec{}), m.session(t, standin.Spec{})
+			unused := m.session(t, standin.Spec{})
 			archived.Archive()
 			deleted.Delete()
 			idle.EndTurn()
-			for _, s := range []*managedSession{archived, deleted, idle} {
+			for _, s := range []*managedSession{archived, deleted, idle, unused} {
 				s.Queue()
 			}
-			for _, s := range []*managedSession{archived, deleted, idle} {
+			for _, s := range []*managedSession{archived, deleted, idle, unused} {
 				s.await(standin.Stopped)
 				if known, _ := m.hasEnded(t, s.ID); known {
 					t.Errorf("the worker made a session for %s", s.ID)

@@ -70,6 +70,7 @@ func TestManagedQueue(t *testing.T) {
 	t.Parallel()
 	cases := managedCases{
 		"polls only with room, and stops no item early": managedPollsOnlyWithRoom,
+		"a turn that waits for others takes no room":    managedWaitingTakesNoRoom,
 		"slows down at a rate limit":                    managedSlowsDown,
 		"heartbeats outlast a slow start":               managedHeartbeatsOutlastSlowStart,
 		"resumes items that are never queued again":     managedResumesAfterKill,
@@ -116,6 +117,22 @@ func managedPollsOnlyWithRoom(t *testing.T, _ *managedRig) {
 	third.gives(thirdCall, "three")
 	second.result(second.beside("touch go"))
 	second.gives(secondCall, "two")
+}
+
+func managedWaitingTakesNoRoom(t *testing.T, _ *managedRig) {
+	m := newManagedRig(t, standin.Options{NeverRequeue: true}, managedNoPool+"max_sessions: 1").start()
+	asking, calling, other := m.session(t, standin.Spec{}), m.session(t, standin.Spec{}), m.session(t, standin.Spec{})
+	asking.expect("v=shell", tools.NoOutput)
+	gated := asking.Start(standin.Use{Name: "bash", Input: rig.Input{"command": "echo $v"}, Permission: "ask"})
+	calling.Start(standin.Use{Name: "get_weather"})
+	other.expect("echo hi", "hi")
+	m.worker.Stop()
+	if asking.Work().Stops+calling.Work().Stops > 0 {
+		t.Errorf("an item was stopped in mid-turn: %+v, %+v", asking.Work(), calling.Work())
+	}
+	m.start()
+	gated.Confirm(true)
+	asking.gives(gated, "shell")
 }
 
 func managedSlowsDown(t *testing.T, _ *managedRig) {

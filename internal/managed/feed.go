@@ -130,6 +130,10 @@ func (f *feed) readPage(body []byte) ([]byte, error) {
 	}
 	if page.Next == nil || *page.Next == "" {
 		f.reportLocked()
+		// The runner counts idle time from the end of a turn, so it would keep a session without one for ever.
+		if len(page.Data) == 0 && f.history.latest.IsZero() {
+			page.Data = append(page.Data, json.RawMessage(`{"id":"unused","type":"session.status_idle","stop_reason":{"type":"end_turn"}}`))
+		}
 	}
 	return json.Marshal(page)
 }
@@ -167,14 +171,15 @@ func (f *feed) translateLocked(raw []byte, live bool) []byte {
 	return translated
 }
 
-// reportLocked tells the item when a turn begins or ends. The events read so far must be all that there are.
+// reportLocked tells the item when a turn begins or ends, and when it waits for others, which can be for days. The
+// events read so far must be all that there are.
 func (f *feed) reportLocked() {
 	first := !isClosed(f.attached)
 	if first {
 		f.atAttach = f.history.runnable()
 		close(f.attached)
 	}
-	busy := f.history.inTurn || f.history.status.IsZero() && f.session.Status != "idle"
+	busy := f.history.inTurn && !f.history.blocked || f.history.status.IsZero() && f.session.Status != "idle"
 	if busy = busy && f.session.Status != "terminated"; first || busy != f.busy {
 		f.busy = busy
 		f.item.setBusy(busy)
@@ -223,7 +228,7 @@ func (f *feed) view() (session snapshot, past history, atAttach map[string]time.
 // isQuiet reports whether the turn is over and the service confirms that nothing has happened since.
 func (f *feed) isQuiet(ctx context.Context) bool {
 	f.mu.Lock()
-	busy, latest := f.busy, f.history.latest
+	busy, latest := f.busy || f.history.inTurn, f.history.latest
 	f.mu.Unlock()
 	if busy || !isClosed(f.attached) {
 		return false

@@ -57,6 +57,7 @@ type history struct {
 
 	status   time.Time // of the newest status event
 	inTurn   bool      // what that event says
+	blocked  bool      // the turn waits only for the user or the application
 	turnEnd  time.Time // when the last turn ended
 	answered time.Time // when the newest of our calls that a worker answered was made
 	touched  time.Time // the same, for sandbox tools alone
@@ -74,10 +75,11 @@ func (h *history) apply(e *event, ours bool) {
 			}
 			u.interrupted, u.interrupt = context.WithCancel(context.Background())
 			h.open[e.ID] = u
+			h.blocked = h.blocked && u.unconfirmed
 		}
 	case "user.tool_confirmation":
 		if u := h.open[e.ToolUse]; u != nil {
-			u.unconfirmed = false
+			u.unconfirmed, h.blocked = false, false
 		}
 	case "user.tool_result", "user.custom_tool_result":
 		h.answer(e.ToolUse + e.CustomUse)
@@ -100,6 +102,8 @@ func (h *history) apply(e *event, ours bool) {
 		over := e.Type == "session.status_terminated" || e.Type == "session.status_idle" && e.StopReason.Type != "requires_action"
 		if !e.At.Before(h.status) {
 			h.status, h.inTurn = e.At, !over
+			h.blocked = e.StopReason.Type == "requires_action" &&
+				!slices.ContainsFunc(e.StopReason.Calls, func(id string) bool { return h.open[id] != nil && !h.open[id].unconfirmed })
 		}
 		if over {
 			h.turnEnd = later(h.turnEnd, e.At)

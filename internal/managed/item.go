@@ -54,7 +54,7 @@ type item struct {
 	opening sync.Mutex // held while the session is opened
 	mu      sync.Mutex // guards the fields below
 	space   *workspace // nil until the session is first needed
-	busy    bool       // whether a turn is under way
+	busy    bool       // whether a turn is under way, and does not wait for others
 	unhold  func()     // gives back the worker's room that the item holds while busy
 }
 
