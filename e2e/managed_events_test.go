@@ -67,6 +67,11 @@ mcp_servers: {desk: {url: %q}}
 			m.Inject(standin.Fault{Route: standin.SendEvents, ID: s.ID, Status: http.StatusBadRequest, Times: 2})
 			s.gives(s.beside("cat count"), "x\nx") // the service may not know of a subagent's call yet
 		},
+		"a result outlasts a proxy's refusals": func(t *testing.T, m *managedRig) {
+			s := m.session(t, standin.Spec{})
+			m.Inject(standin.Fault{Route: standin.SendEvents, ID: s.ID, Status: http.StatusNotFound, Proxy: true, Times: 5})
+			s.expect("echo hi", "hi")
+		},
 		"failed posts and a dropped stream run nothing twice": func(t *testing.T, m *managedRig) {
 			s := m.session(t, standin.Spec{})
 			outage := m.Inject(standin.Fault{Route: standin.SendEvents, ID: s.ID, Status: http.StatusInternalServerError})

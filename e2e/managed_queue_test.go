@@ -52,10 +52,11 @@ var managedLeaseCases = managedCases{
 		s.EndTurn()
 		s.expect("cat runs", "x")
 	},
-	"a heartbeat whose reply is lost costs nothing": func(t *testing.T, m *managedRig) {
+	"a heartbeat that a proxy refuses, or whose reply is lost, costs nothing": func(t *testing.T, m *managedRig) {
 		s := m.session(t, standin.Spec{})
 		call := s.running("echo done")
 		beats := s.Work().Heartbeats
+		m.Inject(standin.Fault{Route: standin.Heartbeat, ID: s.ID, Status: http.StatusNotFound, Proxy: true, Times: 1})
 		m.Inject(standin.Fault{Route: standin.Heartbeat, ID: s.ID, LoseReply: true, Times: 1})
 		rig.Eventually(t, "more heartbeats", func() bool { return s.Work().Heartbeats >= beats+2 })
 		s.result(s.beside("touch go"))

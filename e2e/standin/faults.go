@@ -49,6 +49,8 @@ type Fault struct {
 	Status     int
 	Message    string
 	RetryAfter time.Duration
+	// Proxy makes the refusal plain text, and not the service's own.
+	Proxy bool
 	// LoseReply lets the request take effect, and then cuts the connection.
 	LoseReply bool
 
@@ -116,6 +118,10 @@ func (s *Service) serve(route Route, handle handler, w http.ResponseWriter, r *h
 		case <-r.Context().Done():
 			return
 		}
+	}
+	if fault.Proxy {
+		http.Error(w, http.StatusText(fault.Status), fault.Status)
+		return
 	}
 	if fault.Status != 0 {
 		if fault.RetryAfter > 0 {

@@ -18,8 +18,10 @@ const (
 	dispatcherName = "envworker"
 	// maxPostTimeout is where the limit for posting a result stops growing. A large one needs time on a slow line.
 	maxPostTimeout = 4 * time.Minute
-	// maxRefusals bounds the attempts at a result that is refused for a reason that may pass.
-	maxRefusals = 5
+	// A result that is refused for a reason that may pass is tried for a second or two, and for about a minute if the
+	// refusal does not blame its content.
+	fewRefusals  = 5
+	manyRefusals = 10
 )
 
 // dispatcher is the one tool that the SDK's runner has. See feed.
@@ -161,15 +163,16 @@ func (it *item) deliver(ctx context.Context, u *use, result tools.Result) error 
 		it.log.Warn("cannot post a result", "call", u.ID, "error", err)
 		timeout = min(2*timeout, maxPostTimeout)
 
-		if status := statusOf(err); isRefusal(err) && !isAuthStatus(status) && status != http.StatusConflict {
+		if status := statusOf(err); isRefusal(err) && status != http.StatusUnauthorized && status != http.StatusConflict {
 			if refusals++; refusals == 1 {
 				it.feed.recheck() // an archived session shows only in this way
 			}
+			invalid := status == http.StatusBadRequest && isServices(err)
 			switch {
-			case replaced && refusals >= maxRefusals:
+			case replaced && invalid && refusals >= fewRefusals:
 				return err
-			case replaced, status == http.StatusNotFound && refusals < maxRefusals:
-			case status == http.StatusBadRequest && u.Thread != "" && refusals < maxRefusals:
+			case replaced, !invalid && status != http.StatusRequestEntityTooLarge && refusals < manyRefusals:
+			case invalid && u.Thread != "" && refusals < fewRefusals:
 				// The service may not know of a subagent's call yet.
 			default:
 				// The call stays open after a refusal, so it needs some result.

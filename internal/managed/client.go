@@ -114,6 +114,12 @@ func isRefusal(err error) bool {
 	return status/100 == 4 && status != http.StatusRequestTimeout && status != http.StatusTooManyRequests
 }
 
+// isServices reports whether an error is in the service's own form, which a proxy's is not.
+func isServices(err error) bool {
+	refusal, ok := errors.AsType[*anthropic.Error](err)
+	return ok && refusal.Type() != ""
+}
+
 func retryAfter(err error) time.Duration {
 	refusal, ok := errors.AsType[*anthropic.Error](err)
 	if !ok || refusal.Response == nil {

@@ -116,8 +116,11 @@ func (l *lease) beat(ctx context.Context) error {
 	case isAuthStatus(status) || status == http.StatusConflict || status == http.StatusTooManyRequests:
 		c.Unsure = wasUnsure
 		return err
-	case isRefusal(err):
+	case status == http.StatusPreconditionFailed || isRefusal(err) && isServices(err):
 		return fmt.Errorf("%w: %w", errLeaseLost, err)
+	case isRefusal(err):
+		c.Unsure = wasUnsure
+		return err
 	case err != nil:
 		return err
 	case answer == nil:
