@@ -39,7 +39,7 @@ type storeWorker struct {
 func newStoreFleet(t *testing.T, bucket http.Handler, config string, spec standin.Spec) *storeFleet {
 	ctx, cancel := context.WithTimeout(context.Background(), 4*rig.Patience)
 	t.Cleanup(cancel)
-	f := &storeFleet{t: t, ctx: ctx, service: standin.New(standin.Options{LeaseSeconds: 6})}
+	f := &storeFleet{t: t, ctx: ctx, service: standin.New(standin.Options{LeaseSeconds: 6, QuietCalls: true})}
 	t.Cleanup(f.service.Close)
 	f.a, f.b, f.Session = f.newWorker(bucket, config), f.newWorker(bucket, config), f.service.NewSession(spec)
 	return f
@@ -139,4 +139,21 @@ func TestHandOver(t *testing.T) {
 	if output, code := rig.Run(t, f.b.Command("rm", f.ID)); code != 0 || f.objects() != "" {
 		t.Errorf("rm left %q, and said: %s", f.objects(), output)
 	}
+}
+
+// A subagent's results are not among the session's events, so the next worker answers its calls again.
+func TestHandOverUnderASubagent(t *testing.T) {
+	t.Parallel()
+	f := newStoreFleet(t, storetest.NewServer(t), "sandbox: {warm: 0}", standin.Spec{})
+	f.pick(f.a)
+	for range 300 {
+		f.wait(f.Start(managedDelegated("echo ran >> count")))
+	}
+	f.pick(f.b)
+	f.StealLease()
+	f.a.Await("saved the session's files")
+	posts := f.service.Count(standin.SendEvents)
+	f.Queue()
+	rig.Eventually(t, "the answers", func() bool { return f.service.Count(standin.SendEvents) >= posts+300 })
+	rig.Contains(t, f.wait(f.Start(managedDelegated("wc -l < count"))).Text(), storeMovedNote, "]\n300\n")
 }

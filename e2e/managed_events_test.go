@@ -214,6 +214,26 @@ mcp_servers: {desk: {url: %q}}
 			s.EndTurn()
 			rig.Contains(t, s.output("echo hi"), "Another worker served part of this session")
 		},
+		"a note outlives a result that the agent never sees": func(t *testing.T, m *managedRig) {
+			const note = "earlier files are not on this worker"
+			moved := func() *managedSession {
+				s := m.session(t, standin.Spec{})
+				s.Elsewhere(standin.Bash("touch made"), tools.Text("done"))
+				s.EndTurn()
+				return s
+			}
+			s := moved()
+			s.fails(s.bash("head -c 60000 /dev/zero | tr '\\0' x"), note, "refused its result")
+			s.expect("echo hi", "hi")
+
+			s = moved()
+			slow := m.Inject(standin.Fault{Route: standin.SendEvents, ID: s.ID, Delay: 4 * time.Second, Times: 1})
+			s.bash("true")
+			managedAwaitHits(t, slow, 1)
+			s.Interrupt()
+			s.await(standin.Stopped)
+			rig.Contains(t, s.output("echo hi"), note)
+		},
 		"a call that another worker left open is not run": func(t *testing.T, m *managedRig) {
 			s := m.session(t, standin.Spec{})
 			s.Elsewhere(standin.Bash("touch made"), tools.Text("done"))

@@ -208,6 +208,7 @@ func (s *Session) receive(r *request) reply {
 			return refuse(http.StatusBadRequest, why)
 		}
 	}
+	taken := []object{}
 	for _, posted := range body.Events {
 		switch call := s.calls[posted.ToolUse+posted.CustomUse]; {
 		case call.Open():
@@ -216,12 +217,13 @@ func (s *Session) receive(r *request) reply {
 			}
 			call.posted = true
 			call.acceptLocked(posted.Result)
+			taken = append(taken, object{"id": s.service.newIDLocked("sevt"), "type": posted.Type})
 		case call.posted && !reflect.DeepEqual(call.result, posted.Result):
 			s.service.problems = append(s.service.problems,
 				fmt.Sprintf("%s: %s got %.200q and then %.200q", s.ID, call.ID, call.result.Text(), posted.Text()))
 		}
 	}
-	return ok(object{"data": []object{}})
+	return ok(object{"data": taken})
 }
 
 // objection says why a result is refused, or returns "".

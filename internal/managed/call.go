@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/anthropics/anthropic-sdk-go/v2"
@@ -66,7 +68,9 @@ func (it *item) begin(u *use) {
 func (it *item) answer(ctx context.Context, u *use) {
 	result, err := it.execute(ctx, u)
 	if err == nil {
-		err = it.deliver(ctx, u, result)
+		if err = it.deliver(ctx, u, result); err != nil && it.serving.Err() == nil {
+			it.keepNotes(u)
+		}
 	}
 	if err == nil {
 		it.refresh()
@@ -75,6 +79,15 @@ func (it *item) answer(ctx context.Context, u *use) {
 	}
 	if err != nil && it.serving.Err() != nil {
 		it.owing.Store(true)
+	}
+}
+
+// keepNotes leaves for the next result the notes of one that the agent will never see.
+func (it *item) keepNotes(u *use) {
+	if session, err := it.worker.Session(it.id); err == nil {
+		for _, note := range u.notes {
+			session.Note(note)
+		}
 	}
 }
 
@@ -101,7 +114,9 @@ func (it *item) execute(ctx context.Context, u *use) (tools.Result, error) {
 		return tools.Errorf("The user interrupted this call."), nil
 	}
 
+	waiting := space.session.Notes()
 	result, err := it.call(ctx, space, u)
+	u.notes = slices.DeleteFunc(waiting, func(note string) bool { return !strings.Contains(result.Text(), "["+note+"]") })
 	switch {
 	case errors.Is(err, worker.ErrUnknownSession):
 		return tools.Errorf("An operator removed this session's sandbox and files. The call may have run in part. The next one gets a new sandbox."), nil
@@ -110,7 +125,8 @@ func (it *item) execute(ctx context.Context, u *use) (tools.Result, error) {
 	case err != nil:
 		return tools.Errorf("The worker cannot run this call: %v", err), nil
 	case !u.custom && u.Name != "read" && u.Name != "glob" && u.Name != "grep":
-		result = result.WithNotes(space.saveMemory(it.life)...)
+		problems := space.saveMemory(it.life)
+		result, u.notes = result.WithNotes(problems...), append(u.notes, problems...)
 	}
 	return result, nil
 }
@@ -146,14 +162,17 @@ func (it *item) giveUp() error {
 // deliver posts a result for as long as the session waits for it and the lease is live. A second post is ignored, so
 // trying again is safe.
 func (it *item) deliver(ctx context.Context, u *use, result tools.Result) error {
-	wanted := ctx
+	wanted, mayHaveArrived := ctx, false
 	wait, timeout, refusals, replaced := newPause(requestTimeout), requestTimeout, 0, false
 	for {
 		if !it.lease.live() {
 			return it.giveUp()
 		}
-		err := it.post(u, result, timeout)
+		ignored, err := it.post(u, result, timeout)
 		if err == nil {
+			if ignored && !mayHaveArrived {
+				it.keepNotes(u)
+			}
 			it.feed.delivered(u.ID)
 			return nil
 		}
@@ -161,7 +180,7 @@ func (it *item) deliver(ctx context.Context, u *use, result tools.Result) error 
 			return err
 		}
 		it.log.Warn("cannot post a result", "call", u.ID, "error", err)
-		timeout = min(2*timeout, maxPostTimeout)
+		timeout, mayHaveArrived = min(2*timeout, maxPostTimeout), mayHaveArrived || statusOf(err)/100 != 4
 
 		if status := statusOf(err); isRefusal(err) && status != http.StatusUnauthorized && status != http.StatusConflict {
 			if refusals++; refusals == 1 {
@@ -176,7 +195,7 @@ func (it *item) deliver(ctx context.Context, u *use, result tools.Result) error 
 				// The service may not know of a subagent's call yet.
 			default:
 				// The call stays open after a refusal, so it needs some result.
-				result = tools.Errorf("The call ran, but the service refused its result. Ask for less at a time. %.500v", err)
+				result = tools.Errorf("The call ran, but the service refused its result. Ask for less at a time. %.500v", err).WithNotes(u.notes...)
 				refusals, replaced = 1, true
 				continue
 			}
@@ -193,7 +212,8 @@ func (it *item) deliver(ctx context.Context, u *use, result tools.Result) error 
 	}
 }
 
-func (it *item) post(u *use, result tools.Result, timeout time.Duration) error {
+// post reports whether the service ignored the result, as it does when the call has one already.
+func (it *item) post(u *use, result tools.Result, timeout time.Duration) (ignored bool, _ error) {
 	type resultEvent struct {
 		Type      string `json:"type"`
 		ToolUse   string `json:"tool_use_id,omitempty"`
@@ -206,12 +226,14 @@ func (it *item) post(u *use, result tools.Result, timeout time.Duration) error {
 	}
 	body, err := json.Marshal(map[string][]resultEvent{"events": {event}})
 	if err != nil {
-		return err
+		return false, err
 	}
 	ctx, cancel := context.WithTimeout(it.life, timeout)
 	defer cancel()
-	var echo []byte // not worth decoding
+	var echo []byte
 	_, err = it.client.Beta.Sessions.Events.Send(ctx, it.id, anthropic.BetaSessionEventSendParams{},
 		it.auth, option.WithRequestBody("application/json", body), option.WithResponseBodyInto(&echo))
-	return err
+	var taken page[struct{}]
+	// A long reply repeats the result, and is not worth decoding.
+	return err == nil && len(echo) < 1<<10 && json.Unmarshal(echo, &taken) == nil && taken.Data != nil && len(taken.Data) == 0, err
 }

@@ -46,6 +46,7 @@ type use struct {
 	begun sync.Once
 	stop  context.CancelCauseFunc // ends the work on it
 	done  chan struct{}
+	notes []string // in its result; only the goroutine that answers it uses them
 }
 
 // history is what the SDK's runner does not tell us about a session's events. Events come again after each

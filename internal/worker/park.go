@@ -16,6 +16,9 @@ const (
 	quickSaves = 10
 	quickPause = store.Silence / 5
 	slowPause  = 10 * time.Minute
+	// handedCalls is how many call IDs the next owner gets. All the calls of a subagent that is still at work can look
+	// open to it. At their longest, the IDs fill half of an owner record.
+	handedCalls = 4096
 )
 
 // saver is the goroutine that saves a parked session.
@@ -138,7 +141,7 @@ func (s *Session) contents() (calls []string, pack store.Pack, err error) {
 			return s.use(ctx, func(b *box) error { return b.guest.Snapshot(ctx, w) })
 		}
 	}
-	return s.journal.Latest(maxRunning), pack, nil
+	return s.journal.Latest(handedCalls), pack, nil
 }
 
 // setAside keeps the unsaved files of a copy that another worker has overtaken, where an operator can get them.
