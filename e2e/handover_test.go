@@ -1,12 +1,15 @@
 package e2e
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -156,4 +159,44 @@ func TestHandOverUnderASubagent(t *testing.T) {
 	f.Queue()
 	rig.Eventually(t, "the answers", func() bool { return f.service.Count(standin.SendEvents) >= posts+300 })
 	rig.Contains(t, f.wait(f.Start(managedDelegated("wc -l < count"))).Text(), storeMovedNote, "]\n300\n")
+}
+
+func TestHandOverAfterTheLeaseRanOut(t *testing.T) {
+	t.Parallel()
+	f := newStoreFleet(t, storetest.NewServer(t), "sandbox: {warm: 0}", standin.Spec{})
+	vanish := func(w *storeWorker) {
+		w.Kill()
+		f.EndTurn()
+		f.ExpireLease()
+	}
+	f.bash(f.a, "echo 1 > f")
+	vanish(f.a)
+	f.a.Start().Await("saved the session's files")
+	f.expect(f.b, "cat f; echo 2 > f", "1", storeMovedNote)
+
+	// After a crash of the host the journal may lack a call that ran. The record is made to look as it would then.
+	vanish(f.b)
+	path := filepath.Join(f.b.StateDir, "sessions", f.ID, "session.json")
+	record, err := os.ReadFile(path)
+	rig.Check(t, err)
+	rig.Check(t, os.WriteFile(path, bytes.Replace(record, []byte(`"boot":"`), []byte(`"boot":"earlier`), 1), 0o600))
+	f.b.Start().Await("saved the session's files")
+	f.pick(f.a)
+	rig.Contains(t, f.wait(f.Start(standin.Bash("echo 3 > f"))).Text(), "may have run", "check what is missing")
+	f.expect(f.a, "cat f", "2", "")
+}
+
+func TestHandOverSetsFilesAsideDespiteAFailure(t *testing.T) {
+	t.Parallel()
+	f := newStoreFleet(t, storetest.NewServer(t), "sandbox: {warm: 0}", standin.Spec{})
+	f.bash(f.a, "echo unsaved > f")
+	f.a.Kill()
+	f.pick(f.b)
+	f.Queue()
+	f.wait(f.Start(standin.Bash("true")))
+	f.a.door.Break(storetest.Refuse(".tar.zst"))
+	f.a.Start().Await("cannot be set aside")
+	f.a.door.Break(nil)
+	f.a.Await("set aside in the bucket")
+	rig.Contains(t, f.objects(), "unsaved-")
 }

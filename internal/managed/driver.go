@@ -69,7 +69,7 @@ type Driver struct {
 	pollErr atomic.Pointer[error] // of the last poll
 
 	mu      sync.Mutex       // guards serving
-	serving map[string]*item // by session ID: the newest item that got its lease
+	serving map[string]*item // by session ID: the item that may use the session
 }
 
 // New checks the config and makes the driver's directories. It sends no request.
@@ -140,10 +140,21 @@ func (d *Driver) takeOver(it *item) {
 	earlier := d.serving[it.id]
 	d.serving[it.id] = it
 	d.mu.Unlock()
-	if earlier != nil {
+	if earlier != nil && earlier != it {
 		earlier.end(errSuperseded)
 		<-earlier.done
 	}
+}
+
+// standIn is takeOver for an item without a lease. It reports false, and does nothing, if another serves the session.
+func (d *Driver) standIn(it *item) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.serving[it.id] != nil {
+		return false
+	}
+	d.serving[it.id] = it
+	return true
 }
 
 func (d *Driver) forget(it *item) {

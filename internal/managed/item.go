@@ -11,6 +11,8 @@ import (
 
 	"github.com/anthropics/anthropic-sdk-go/v2"
 	"github.com/anthropics/anthropic-sdk-go/v2/option"
+
+	"github.com/envworker/envworker/internal/worker"
 )
 
 const (
@@ -141,6 +143,10 @@ func (it *item) serve(shutdown context.Context) (finished bool, why error) {
 		case <-shutdown.Done():
 		}
 		if !isClosed(it.ours) {
+			// If the lease ran out while the worker was down, the files are still here alone.
+			if session, err := it.worker.Session(it.id); err == nil && it.resumed && it.standIn(it) {
+				it.park(session)
+			}
 			return false, why
 		}
 		if it.id == "" {
@@ -204,8 +210,17 @@ func (it *item) leave(ended bool) {
 	if space != nil {
 		space.close(it.grace)
 	}
+	it.park(session) // an earlier item may have left that to this one
 	if ended {
 		session.End()
+	}
+}
+
+func (it *item) park(session *worker.Session) {
+	ctx, cancel := context.WithTimeout(it.grace, parkTimeout)
+	defer cancel()
+	if err := session.Park(ctx); err != nil {
+		it.log.Error("cannot hand over the session's files; they stay on this worker", "error", err)
 	}
 }
 

@@ -121,7 +121,7 @@ func (w *workspace) save() bool {
 	return err == nil
 }
 
-// close saves memory, which background jobs may have changed since the last call, and parks the session.
+// close saves memory, which background jobs may have changed since the last call.
 func (w *workspace) close(ctx context.Context) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -131,10 +131,4 @@ func (w *workspace) close(ctx context.Context) {
 	_, past, _ := w.item.feed.view()
 	w.record.ServedUntil = past.latest
 	w.save()
-
-	parking, cancel := context.WithTimeout(ctx, parkTimeout)
-	defer cancel()
-	if err := w.session.Park(parking); err != nil {
-		w.item.log.Error("cannot hand over the session's files; they stay on this worker", "error", err)
-	}
 }

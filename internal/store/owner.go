@@ -77,8 +77,9 @@ func (s *Store) Take(ctx context.Context, session, have, profile string) (Claim,
 type Pack func(ctx context.Context, w io.Writer) error
 
 // Save uploads a copy's files and the IDs of its latest calls, and lets another worker take the session at once. With
-// a nil pack the last archive stands. Whatever goes wrong, the record names a whole archive.
-func (s *Store) Save(ctx context.Context, session, copyID string, calls []string, pack Pack) error {
+// a nil pack the last archive stands. partial says that the copy may lack calls and writes, so the session counts as
+// abandoned. Whatever goes wrong, the record names a whole archive.
+func (s *Store) Save(ctx context.Context, session, copyID string, calls []string, partial bool, pack Pack) error {
 	var saved Archive
 	if pack != nil {
 		var err error
@@ -91,6 +92,7 @@ func (s *Store) Save(ctx context.Context, session, copyID string, calls []string
 		if r.Phase, r.Calls = parked, calls; pack != nil {
 			r.Archive, r.Abandoned = saved, false
 		}
+		r.Abandoned = r.Abandoned || partial
 		return err
 	})
 	// After other errors the upload stays, since the record may name it all the same. The next save removes it.

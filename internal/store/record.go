@@ -58,7 +58,8 @@ type Contents struct {
 	Archive Archive `json:"archive,omitzero"`
 	// Calls are the IDs of the latest calls that earlier owners started.
 	Calls []string `json:"calls,omitempty"`
-	// Abandoned is set if an owner has vanished since the archive was saved. Its changes and calls are unknown.
+	// Abandoned is set if an owner has vanished since the archive was saved, or saved it after its host crashed. Some
+	// of its changes and calls are unknown.
 	Abandoned bool `json:"abandoned,omitempty"`
 }
 

@@ -19,7 +19,7 @@ func TestOnSeaweedFS(t *testing.T) {
 		rand.Read(data)
 		first := a.take("")
 		must(t, a.save(first, string(data)))
-		wantError(t, a.Save(t.Context(), session, first.Copy, nil, func(ctx context.Context, w io.Writer) error {
+		wantError(t, a.Save(t.Context(), session, first.Copy, nil, false, func(ctx context.Context, w io.Writer) error {
 			_ = packing(string(data))(ctx, w)
 			return io.ErrUnexpectedEOF
 		}), "unexpected EOF")

@@ -73,7 +73,7 @@ func (p peer) take(have string) Claim {
 }
 
 func (p peer) save(claim Claim, files string) error {
-	return p.Save(p.t.Context(), session, claim.Copy, nil, packing(files))
+	return p.Save(p.t.Context(), session, claim.Copy, nil, false, packing(files))
 }
 
 func (p peer) load(archive Archive) (string, error) {
@@ -109,11 +109,11 @@ var scenarios = map[string]func(t *testing.T, a, b peer){
 	"hand-over": func(t *testing.T, a, b peer) {
 		first, err := a.Take(t.Context(), session, "", "data")
 		must(t, err)
-		must(t, a.Save(t.Context(), session, first.Copy, nil, packing("one")))
+		must(t, a.Save(t.Context(), session, first.Copy, nil, false, packing("one")))
 		if again := a.take(first.Copy); first.Moved || again.Moved || again.Copy != first.Copy {
 			t.Fatalf("with one worker, got %+v and %+v", first, again)
 		}
-		must(t, a.Save(t.Context(), session, first.Copy, []string{"call"}, nil))
+		must(t, a.Save(t.Context(), session, first.Copy, []string{"call"}, false, nil))
 		b.silence = time.Hour // there is no wait for a parked session
 		second := b.take("")
 		b.wantMove(second, "one", false)
@@ -132,7 +132,7 @@ var scenarios = map[string]func(t *testing.T, a, b peer){
 		a.take(first.Copy)
 		second := b.take("")
 		b.wantMove(second, "one", true)
-		must(t, b.Save(t.Context(), session, second.Copy, nil, nil))
+		must(t, b.Save(t.Context(), session, second.Copy, nil, false, nil))
 		third := a.take(first.Copy)
 		a.wantMove(third, "one", true)
 		must(t, a.save(third, "two"))
@@ -142,7 +142,7 @@ var scenarios = map[string]func(t *testing.T, a, b peer){
 		b.silence = 2 * time.Second
 		first, started := a.take(""), make(chan struct{})
 		go func() {
-			_ = a.Save(t.Context(), session, first.Copy, nil, func(ctx context.Context, w io.Writer) error {
+			_ = a.Save(t.Context(), session, first.Copy, nil, false, func(ctx context.Context, w io.Writer) error {
 				close(started)
 				time.Sleep(b.silence * 5 / 4)
 				return packing("late")(ctx, w)
@@ -155,7 +155,7 @@ var scenarios = map[string]func(t *testing.T, a, b peer){
 		a.silence = time.Hour // it does not renew
 		first := a.take("")
 		var second Claim
-		err := a.Save(t.Context(), session, first.Copy, nil, func(ctx context.Context, w io.Writer) (err error) {
+		err := a.Save(t.Context(), session, first.Copy, nil, false, func(ctx context.Context, w io.Writer) (err error) {
 			second, err = b.Take(ctx, session, "", "")
 			return errors.Join(err, b.save(second, "new"), packing("stale")(ctx, w))
 		})
@@ -174,7 +174,7 @@ var scenarios = map[string]func(t *testing.T, a, b peer){
 		first := a.take("")
 		must(t, a.save(first, "one"))
 		for _, cause := range []error{io.ErrUnexpectedEOF, io.EOF} {
-			wantError(t, a.Save(t.Context(), session, first.Copy, nil, func(ctx context.Context, w io.Writer) error {
+			wantError(t, a.Save(t.Context(), session, first.Copy, nil, false, func(ctx context.Context, w io.Writer) error {
 				return errors.Join(packing("half")(ctx, w), cause)
 			}), cause.Error())
 		}
@@ -239,7 +239,7 @@ var scenarios = map[string]func(t *testing.T, a, b peer){
 		a.silence = time.Hour
 		first := a.take("")
 		must(t, a.save(first, "one"))
-		wantError(t, a.Save(t.Context(), session, first.Copy, nil, func(ctx context.Context, _ io.Writer) error {
+		wantError(t, a.Save(t.Context(), session, first.Copy, nil, false, func(ctx context.Context, _ io.Writer) error {
 			return b.Delete(ctx, session)
 		}), ErrGone.Error())
 		_, err := a.SetAside(t.Context(), session, first.Copy, packing("two"))

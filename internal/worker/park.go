@@ -87,10 +87,10 @@ func (s *Session) keepSaving(ctx context.Context, failed chan<- error) {
 	for tries, packs := 1, 0; ; tries++ {
 		began := time.Now()
 		calls, pack, err := s.contents()
-		if err == nil && pack == nil {
-			err = s.w.store.Save(ctx, s.id, s.replica().Copy, calls, nil)
+		if have := s.replica(); err == nil && pack == nil {
+			err = s.w.store.Save(ctx, s.id, have.Copy, calls, have.Crashed, nil)
 		} else if err == nil {
-			err = s.w.store.Save(ctx, s.id, s.replica().Copy, calls, func(ctx context.Context, w io.Writer) error {
+			err = s.w.store.Save(ctx, s.id, have.Copy, calls, have.Crashed, func(ctx context.Context, w io.Writer) error {
 				packs++
 				return pack(ctx, w)
 			})
@@ -146,6 +146,14 @@ func (s *Session) contents() (calls []string, pack store.Pack, err error) {
 
 // setAside keeps the unsaved files of a copy that another worker has overtaken, where an operator can get them.
 func (s *Session) setAside(ctx context.Context) {
+	err := s.setAsideOnce(ctx)
+	for tries := 1; err != nil && !errors.Is(err, store.ErrGone) && tries < quickSaves && sleep(ctx, quickPause); tries++ {
+		err = s.setAsideOnce(ctx)
+	}
+	s.update(func(r *record) { r.Replica.Unsaved, r.Replica.Parking = err != nil, false })
+}
+
+func (s *Session) setAsideOnce(ctx context.Context) error {
 	_, pack, err := s.contents()
 	if have := s.replica(); err == nil && have.Unsaved && pack != nil {
 		var key string
@@ -157,5 +165,5 @@ func (s *Session) setAside(ctx context.Context) {
 	if err != nil {
 		s.log.Error("another worker took the session over before its files were saved, and they cannot be set aside", "error", err)
 	}
-	s.update(func(r *record) { r.Replica.Unsaved, r.Replica.Parking = err != nil, false })
+	return err
 }

@@ -23,6 +23,7 @@ type replica struct {
 	Inherited int  `json:"inherited,omitempty"`
 	Unsaved   bool `json:"unsaved,omitempty"` // it has been opened since it was last saved
 	Parking   bool `json:"parking,omitempty"` // and the driver is done with it
+	Crashed   bool `json:"crashed,omitempty"` // the host went down while it was open, so the journal may lack calls
 }
 
 // openStore connects to the workspace store, if there is one, and takes up what the last worker left half done.
@@ -34,6 +35,9 @@ func (w *Worker) openStore(ctx context.Context, config *store.Config) (err error
 		return err
 	}
 	for _, s := range w.allSessions() {
+		if have := s.replica(); have.Unsaved && !have.Parking {
+			s.update(func(r *record) { r.Replica.Crashed = r.Replica.Crashed || r.Boot != w.bootID })
+		}
 		s.startSaving()
 	}
 	return nil
@@ -75,14 +79,14 @@ func (w *Worker) take(ctx context.Context, spec SessionSpec) (*Session, Origin, 
 			if r.Replica.Copy != claim.Copy { // the bucket has nothing, so all that is here must go there
 				r.Replica.Inherited = 0
 			}
-			r.Replica.Copy, r.Replica.Unsaved, r.Replica.Parking = claim.Copy, true, false
+			r.Replica.Copy, r.Replica.Unsaved, r.Replica.Parking, r.Replica.Crashed = claim.Copy, true, false, false
 		})
 		return w.open(spec, nil)
 	}
 	s, err := w.replace(ctx, local, spec, claim)
 	switch {
 	case err != nil && claim.Moved:
-		return nil, 0, errors.Join(err, w.store.Save(ctx, spec.ID, claim.Copy, claim.Calls, nil))
+		return nil, 0, errors.Join(err, w.store.Save(ctx, spec.ID, claim.Copy, claim.Calls, false, nil))
 	case err != nil:
 		return nil, 0, errors.Join(err, w.store.Expire(ctx, spec.ID, claim.Copy))
 	case claim.Abandoned:
