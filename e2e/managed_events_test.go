@@ -193,6 +193,9 @@ mcp_servers: {desk: {url: %q}}
 				s.fails(s.bash("true"), "did not run", why)
 				s.finish()
 			}
+			s := m.session(t, standin.Spec{Metadata: map[string]string{"envworker.profile": "unknown"}})
+			s.Elsewhere(standin.Bash("true"), tools.Text("done"))
+			s.fails(s.bash("true"), "may have run", `"unknown"`)
 		},
 		"the next item finds the same sandbox": func(t *testing.T, m *managedRig) {
 			s := m.session(t, standin.Spec{})

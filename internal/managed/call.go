@@ -107,6 +107,9 @@ func (it *item) execute(ctx context.Context, u *use) (tools.Result, error) {
 	case err != nil:
 		it.log.Error("cannot open the session", "error", err)
 		it.feed.disregard(u.ID)
+		if _, past, open := it.feed.view(); !open[u.ID].IsZero() && (it.resumed || past.answered.After(past.turnEnd)) {
+			return tools.Errorf("This call may have run earlier, and the worker cannot set up this session to find out: %v", err), nil
+		}
 		return tools.Errorf("The worker cannot set up this session, so the call did not run: %v", err), nil
 	case !it.lease.live():
 		return tools.Result{}, it.giveUp()
