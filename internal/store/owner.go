@@ -14,8 +14,9 @@ import (
 
 const (
 	// Silence is how long an open record must stay unchanged before its owner counts as vanished. An owner that is
-	// saving renews it four times as often, and one whose save has failed must try again well within it.
-	Silence = 20 * time.Second
+	// saving renews it four times as often, and one whose save has failed must try again well within it. It is longer
+	// than a worker can take to learn, from a heartbeat, that its work item has gone to another.
+	Silence = 40 * time.Second
 	// maxWait is how long Take waits for an owner that is still saving.
 	maxWait = 10 * time.Minute
 )

@@ -14,7 +14,7 @@ const (
 	// A save that fails is tried again soon, which keeps the session's next worker waiting. Once it has failed
 	// quickSaves times although the bucket answered, it is tried rarely, so that the session can go on elsewhere.
 	quickSaves = 10
-	quickPause = store.Silence / 5
+	quickPause = store.Silence / 10
 	slowPause  = 10 * time.Minute
 	// handedCalls is how many call IDs the next owner gets. All the calls of a subagent that is still at work can look
 	// open to it. At their longest, the IDs fill half of an owner record.
