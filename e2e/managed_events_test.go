@@ -174,6 +174,11 @@ mcp_servers: {desk: {url: %q}}
 			if s.expect("echo hi", "hi"); !others[0].Open() || !others[1].Open() {
 				t.Error("the worker answered a call that is not its own")
 			}
+			s.Start(standin.Use{Name: "repl"})
+			m.worker.Await(`agent_toolset_20260401" session=` + s.ID + ` tool=repl`)
+			if strings.Contains(m.worker.Output(), "tool=web_search") {
+				t.Error("the worker warned of a tool that the service runs")
+			}
 		},
 		"stale and missing declarations are reported": func(t *testing.T, m *managedRig) {
 			schema := json.RawMessage(managedEchoSchema)

@@ -12,7 +12,7 @@ import (
 	"github.com/envworker/envworker/tools"
 )
 
-// Use is the agent's request for a tool. A name that is not in the built-in toolset makes a custom call.
+// Use is the agent's request for a tool. A name that is not built in makes a custom call.
 type Use struct {
 	Name string
 	// Input is encoded as JSON. A json.RawMessage keeps its digits.
@@ -75,7 +75,7 @@ func (s *Session) startLocked(use Use) *Call {
 	}
 
 	use.Permission = cmp.Or(use.Permission, "allow")
-	builtIn := tools.IsSandboxed(use.Name) || use.Name == "web_search" || use.Name == "web_fetch"
+	builtIn := tools.IsSandboxed(use.Name) || use.Name == "web_search" || use.Name == "web_fetch" || use.Name == "repl"
 	call := &Call{session: s, use: use, custom: !builtIn, allowed: use.Permission == "allow", done: make(chan struct{})}
 	kind, fields := "agent.custom_tool_use", object{"name": use.Name, "input": use.Input}
 	if use.Input == nil {

@@ -145,6 +145,10 @@ func (f *feed) translateLocked(raw []byte, live bool) []byte {
 	_ = json.Unmarshal(raw, &e)
 	ours := f.history.open[e.ID] != nil ||
 		e.isCall() && e.isCustomCall() != tools.IsSandboxed(e.Name) && f.item.worker.Serves(e.Name)
+	if live && e.Type == "agent.tool_use" && !ours && !strings.HasPrefix(e.Name, "web_") {
+		f.item.log.Warn("the agent called a built-in tool that this worker lacks, and the session may wait for ever: "+
+			"give the agent the toolset agent_toolset_20260401", "tool", fmt.Sprintf("%.200s", e.Name))
+	}
 	plain := live && ours && f.history.isPlainlyDue(&e)
 	if f.history.apply(&e, ours); plain {
 		f.plain = f.history.open[e.ID]
