@@ -128,6 +128,14 @@ func (s *Session) sync(names ...string) {
 // Note tells the agent something once, in the next result.
 func (s *Session) Note(text string) { s.update(func(r *record) { r.note(text) }) }
 
+// Notes returns those that wait for a result. After a move, the first result may be one that the service already has
+// from the last worker, and the driver must then give the notes back.
+func (s *Session) Notes() []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.record.Notes)
+}
+
 func (r *record) note(text string) {
 	if text = fmt.Sprintf("%.*s", noteChars, text); len(r.Notes) < maxNotes && !slices.Contains(r.Notes, text) {
 		r.Notes = append(r.Notes, text)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/envworker/envworker/internal/store"
@@ -140,14 +139,6 @@ func (s *Session) inheritLocked(claim *store.Claim) error {
 		s.record.note("This session has moved to another worker. " + fmt.Sprintf(whatMoved, ""))
 	}
 	return nil
-}
-
-// Notes returns those that wait for a result. After a move, the first result may be one that the service already has
-// from the last worker, and the driver must then give the notes back.
-func (s *Session) Notes() []string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Clone(s.record.Notes)
 }
 
 // restore loads the files of a session that has moved here. It follows the set-up command, so that what that does
