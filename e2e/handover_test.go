@@ -10,6 +10,8 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -141,6 +143,25 @@ func TestHandOver(t *testing.T) {
 
 	if output, code := rig.Run(t, f.b.Command("rm", f.ID)); code != 0 || f.objects() != "" {
 		t.Errorf("rm left %q, and said: %s", f.objects(), output)
+	}
+}
+
+func TestHandOverOfWhatAnOperatorCopied(t *testing.T) {
+	t.Parallel()
+	f := newStoreFleet(t, storetest.NewServer(t), "sandbox: {warm: 0}", standin.Spec{})
+	local := filepath.Join(rig.TempDir(t), "given")
+	rig.Check(t, os.WriteFile(local, []byte("by hand"), 0o644))
+	f.bash(f.a, "true")
+	rig.Must(t, f.a.Command("cp", local, f.ID+":during"))
+	f.end()
+	rig.Must(t, f.a.Command("cp", local, f.ID+":between"))
+	f.expect(f.b, "cat during between", "by handby hand", storeMovedNote)
+	f.end()
+	for _, args := range [][]string{{"cp", local, f.ID + ":stale"}, {"cp", f.ID + ":between", local}} {
+		output, code := rig.Run(t, f.a.Command(args...))
+		if rig.Contains(t, output, "its files are now on"); code == 0 {
+			t.Errorf("%s worked on a stale copy", args)
+		}
 	}
 }
 

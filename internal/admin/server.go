@@ -163,7 +163,7 @@ func (c *command) run(ctx context.Context) error {
 			return err
 		}
 	}
-	return session.Guest(ctx, func(guest *guestwire.Client) error {
+	return session.Visit(ctx, c.Op == shellOp || c.Op == unpackOp, func(guest *guestwire.Client) error {
 		switch c.Op {
 		case shellOp:
 			defer func(began time.Time) {

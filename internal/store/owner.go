@@ -74,6 +74,15 @@ func (s *Store) Take(ctx context.Context, session, have, profile string) (Claim,
 	}
 }
 
+// CheckOwner returns an ErrTaken that names the worker, if another copy has become the session's own.
+func (s *Store) CheckOwner(ctx context.Context, session, copyID string) error {
+	r, err := s.read(ctx, session)
+	if err == nil && errors.Is(r.ownedBy(copyID), ErrTaken) {
+		return fmt.Errorf("%w: its files are now on %q", ErrTaken, r.Worker)
+	}
+	return err
+}
+
 // Pack writes a session's files as a tar stream.
 type Pack func(ctx context.Context, w io.Writer) error
 

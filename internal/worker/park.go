@@ -7,6 +7,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/envworker/envworker/internal/guestwire"
 	"github.com/envworker/envworker/internal/store"
 )
 
@@ -36,8 +37,37 @@ func (s *Session) Park(ctx context.Context) error {
 		return nil
 	}
 	s.update(func(r *record) { r.Replica.Parking = true })
-	var err error
-	for saving := s.startSaving(); saving != nil; {
+	return s.awaitSave(ctx, s.startSaving())
+}
+
+// Visit is Guest for an operator. It refuses a stale copy, and if do writes between turns it saves the files again.
+func (s *Session) Visit(ctx context.Context, writes bool, do func(*guestwire.Client) error) error {
+	have := s.replica()
+	if s.w.store == nil || have.Copy == "" {
+		return s.Guest(ctx, do)
+	}
+	if !have.Unsaved { // files that are only here can always be rescued, and so can any while the bucket is down
+		if err := s.w.store.CheckOwner(ctx, s.id, have.Copy); errors.Is(err, store.ErrTaken) {
+			return err
+		}
+	}
+	err := s.Guest(ctx, do)
+	if !writes {
+		return err
+	}
+	s.claiming.Lock()
+	s.stopSaving()
+	s.update(func(r *record) {
+		r.Replica.Parking = r.Replica.Parking || !r.Replica.Unsaved // or else the turn's end saves them
+		r.Replica.Unsaved, r.Replica.Amended = true, true
+	})
+	saving := s.startSaving()
+	s.claiming.Unlock()
+	return errors.Join(err, s.awaitSave(ctx, saving))
+}
+
+func (s *Session) awaitSave(ctx context.Context, saving *saver) (err error) {
+	for saving != nil {
 		select {
 		case <-saving.done:
 			saving = nil
@@ -136,7 +166,7 @@ func (s *Session) contents() (calls []string, pack store.Pack, err error) {
 	if err := s.openJournalLocked(); err != nil {
 		return nil, nil, err
 	}
-	if r := &s.record; r.Image != "" && r.Replica.Pending.Name == "" && s.journal.Len() > r.Replica.Inherited {
+	if r := &s.record; r.Image != "" && r.Replica.Pending.Name == "" && (s.journal.Len() > r.Replica.Inherited || r.Replica.Amended) {
 		pack = func(ctx context.Context, w io.Writer) error {
 			return s.use(ctx, func(b *box) error { return b.guest.Snapshot(ctx, w) })
 		}

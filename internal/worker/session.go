@@ -91,7 +91,8 @@ type Session struct {
 	life        context.Context // ends when it is deleted, with ErrUnknownSession, or when the worker is closed
 	end         context.CancelCauseFunc
 
-	removing sync.Mutex // guards removed, and comes before the other locks
+	claiming sync.Mutex // keeps a save from starting while the store is asked for the session; it comes first
+	removing sync.Mutex // guards removed, and comes before the locks below
 	removed  bool
 
 	residence // guarded by the worker's mu

@@ -22,6 +22,7 @@ type replica struct {
 	Inherited int  `json:"inherited,omitempty"`
 	Unsaved   bool `json:"unsaved,omitempty"` // it has been opened since it was last saved
 	Parking   bool `json:"parking,omitempty"` // and the driver is done with it
+	Amended   bool `json:"amended,omitempty"` // an operator has written to it
 	Crashed   bool `json:"crashed,omitempty"` // the host went down while it was open, so the journal may lack calls
 }
 
@@ -64,6 +65,8 @@ func (w *Worker) take(ctx context.Context, spec SessionSpec) (*Session, Origin, 
 			return w.open(spec, nil) // which refuses
 		}
 		defer local.Hold()()
+		local.claiming.Lock()
+		defer local.claiming.Unlock()
 		local.stopSaving()
 		defer local.startSaving() // if the claim fails
 		have = local.replica()
