@@ -52,7 +52,6 @@ func TestKilledOrUpgradedWorkerTakesItsSandboxesBack(t *testing.T) {
 	inFlight := busy.Begin(rig.BashCall("in-flight", untilGo))
 	busy.AwaitFile("count")
 	awaitState(t, stack, frozen, "frozen")
-	w.Kill()
 
 	// Bytes after the end of a program change its version, and nothing else.
 	upgraded := rig.TempDir(t)
@@ -64,6 +63,7 @@ func TestKilledOrUpgradedWorkerTakesItsSandboxesBack(t *testing.T) {
 		syscall.ForkLock.RUnlock()
 		rig.Check(t, err)
 	}
+	w.Kill()
 	cmd := w.Command("run")
 	cmd.Path = filepath.Join(upgraded, "envworker")
 	w.Process = rig.Start(t, cmd)

@@ -41,8 +41,10 @@ func TestMemoryLimitCostsOnlyTheCommand(t *testing.T) {
 
 func TestProcessLimitHoldsAFlood(t *testing.T) {
 	s := withNeighbour(t)
+	s.Must("for i in $(seq 105); do sleep 600 & done") // so that a slow machine too meets the limit in time
 	wantFailure(t, s.Tool("bash", rig.Input{"command": "for i in $(seq 500); do sleep 600 & done", "timeout_ms": 4000}), "limit of 128 processes")
 	s.Expect("echo on", "on")
+	s.Tool("bash", rig.Input{"restart": true})
 	wantFailure(t, s.Tool("bash", rig.Input{"command": "f() { f | f & }; f 2>/dev/null; read -t 60 <> <(:)", "timeout_ms": 1500}), "timed out")
 	s.Tool("bash", rig.Input{"restart": true})
 	s.Expect("ls -d /proc/[0-9]* >n; wc -l <n", "2")

@@ -49,7 +49,7 @@ vm() {
 	bootstrap bookworm
 	mount -t proc proc "$root/proc"
 	inside apt-get -qq install --no-install-recommends linux-image-cloud-amd64 systemd systemd-sysv udev dbus kmod \
-		runc crun e2fsprogs docker.io iptables iproute2 procps ca-certificates curl git python3 ripgrep >/dev/null
+		runc crun e2fsprogs docker.io apparmor iptables iproute2 procps ca-certificates curl git python3 ripgrep >/dev/null
 	inside systemctl disable docker.service docker.socket containerd.service # the tests start their own
 	inside apt-get clean
 	umount "$root/proc"
