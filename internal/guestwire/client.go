@@ -22,6 +22,8 @@ const (
 	cancelGrace = 5 * time.Second
 	// maxForget keeps a Request within a frame's header.
 	maxForget = 256
+	// bulkyBytes is a result that is worth waking a guest to forget. A smaller one waits for the next call.
+	bulkyBytes = 64 << 10
 )
 
 // ErrGone is wrapped by the errors of a Client whose guest has died, has stalled or has broken the protocol.
@@ -40,6 +42,7 @@ type Client struct {
 	calls  map[uint64]chan tools.Result
 	jobs   map[uint64]chan net.Conn
 	forget []string
+	bulky  bool          // a large result has come since an idle guest was last pinged
 	ping   uint64        // the Seq of the ping that has no answer yet, or 0
 	silent time.Duration // how long it has had none
 }
@@ -97,6 +100,7 @@ func (c *Client) receive(reply Reply, body []byte) error {
 	c.mu.Lock()
 	answer, isCall := c.calls[reply.Seq]
 	delete(c.calls, reply.Seq)
+	c.bulky = c.bulky || len(body) >= bulkyBytes
 	isPing := reply.Seq == c.ping && c.ping != 0
 	if isPing {
 		c.ping = 0
@@ -187,8 +191,8 @@ func (c *Client) Check(interval time.Duration) {
 		if c.silent += interval; c.silent >= Patience {
 			c.fail(fmt.Errorf("it did not answer for %v", Patience))
 		}
-	case c.control != nil && len(c.calls)+len(c.forget) > 0:
-		c.ping, c.silent = c.seq.Add(1), 0
+	case c.control != nil && (len(c.calls) > 0 || c.bulky && len(c.forget) > 0):
+		c.ping, c.silent, c.bulky = c.seq.Add(1), 0, c.bulky && len(c.calls) > 0
 		go c.send(Request{Seq: c.ping}, nil) //nolint:errcheck // a failure ends the Client
 	}
 }
