@@ -6,13 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"math"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/containerd/cgroups/v3"
 	"golang.org/x/sys/unix"
@@ -139,17 +137,18 @@ func (c cgroup) memory() int64 {
 	return max(total-number(stat, prefix+"inactive_file")-number(stat, prefix+"active_file"), 0)
 }
 
-func (c cgroup) oomKills() int64 {
-	return number(c.file("memory.oom_control", "memory.events"), "oom_kill")
+func (c cgroup) oomKills() *counter {
+	return &counter{path: c.file("memory.oom_control", "memory.events"), key: "oom_kill", unit: 1}
 }
 
 func (c cgroup) tasks() int64 { return number(c.file("pids.current", "pids.current"), "") }
 
-func (c cgroup) cpuTime() time.Duration {
+// cpuTime counts nanoseconds.
+func (c cgroup) cpuTime() *counter {
 	if unified() {
-		return time.Duration(number(c.file("", "cpu.stat"), "usage_usec")) * time.Microsecond
+		return &counter{path: c.file("", "cpu.stat"), key: "usage_usec", unit: 1000}
 	}
-	return time.Duration(number(c.file("cpuacct.usage", ""), ""))
+	return &counter{path: c.file("cpuacct.usage", ""), unit: 1}
 }
 
 // checkLimits reads back what the OCI runtime should have set, since some drop a limit in silence.
@@ -243,28 +242,4 @@ func writeControl(path, value string) error {
 	}
 	_, err = file.WriteString(value)
 	return errors.Join(err, file.Close())
-}
-
-// number reads the value after key in a file of keys and values, or with no key the first value. One that is
-// missing is 0. It uses bare system calls, being on the path of every call.
-func number(path, key string) int64 {
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return 0
-	}
-	defer unix.Close(fd)
-	var buffer [4096]byte
-	n, _ := unix.Read(fd, buffer[:])
-	previous := ""
-	for field := range strings.FieldsSeq(string(buffer[:max(n, 0)])) {
-		if previous == key {
-			if field == "max" {
-				return math.MaxInt64
-			}
-			value, _ := strconv.ParseInt(field, 10, 64)
-			return value
-		}
-		previous = field
-	}
-	return 0
 }

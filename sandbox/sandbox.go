@@ -31,6 +31,8 @@ type Sandbox struct {
 	State
 	runtime *Runtime
 	cgroup  cgroup
+
+	cpuTime, oomKills *counter
 }
 
 // State is what the next Runtime needs to adopt a sandbox. It does not change once the sandbox has started.
@@ -107,7 +109,8 @@ func Interrupted(err error) bool {
 }
 
 func (r *Runtime) sandbox(state State) *Sandbox {
-	return &Sandbox{State: state, runtime: r, cgroup: r.cgroup.child(state.ID)}
+	group := r.cgroup.child(state.ID)
+	return &Sandbox{State: state, runtime: r, cgroup: group, cpuTime: group.cpuTime(), oomKills: group.oomKills()}
 }
 
 func (s *Sandbox) dir() string      { return s.runtime.sandboxDir(s.ID) }
@@ -177,13 +180,13 @@ func (s *Sandbox) Thaw() error { return s.cgroup.setFrozen(false) }
 func (s *Sandbox) Frozen() bool { return s.cgroup.frozen() }
 
 // CPUTime is how long its processes have run.
-func (s *Sandbox) CPUTime() time.Duration { return s.cgroup.cpuTime() }
+func (s *Sandbox) CPUTime() time.Duration { return time.Duration(s.cpuTime.read()) }
 
 // MemoryUsed leaves out the page cache.
 func (s *Sandbox) MemoryUsed() int64 { return s.cgroup.memory() }
 
 // OOMKills counts the processes that were killed for memory.
-func (s *Sandbox) OOMKills() int64 { return s.cgroup.oomKills() }
+func (s *Sandbox) OOMKills() int64 { return s.oomKills.read() }
 
 // Processes counts its processes.
 func (s *Sandbox) Processes() int { return len(s.cgroup.processes()) }
@@ -205,6 +208,8 @@ func (s *Sandbox) Disk() (used int64, full bool) {
 func (s *Sandbox) Destroy(ctx context.Context) error {
 	ctx, cancel := detached(ctx)
 	defer cancel()
+	s.cpuTime.close()
+	s.oomKills.close()
 	if err := s.cgroup.kill(ctx); err != nil {
 		return fmt.Errorf("end the processes of sandbox %s: %w", s.ID, err)
 	}
