@@ -43,7 +43,7 @@ sandbox:
   cpus: 2
   pids: 1024              # processes and threads
   disk: 10GiB             # everything that a session writes
-  warm: 4                 # sandboxes started ahead of need
+  warm: 8                 # sandboxes started ahead of need
   env: {TZ: UTC}          # example
   mounts:                 # example; path inside: path on the host, always read-only
     /data: /srv/datasets

@@ -33,7 +33,7 @@ type Sandbox struct {
 }
 
 func defaultSandbox() Sandbox {
-	return Sandbox{Image: "host", Runtime: "runc", Memory: 2 << 30, CPUs: 2, PIDs: 1024, Disk: 10 << 30, Warm: 4}
+	return Sandbox{Image: "host", Runtime: "runc", Memory: 2 << 30, CPUs: 2, PIDs: 1024, Disk: 10 << 30, Warm: 8}
 }
 
 func (s *Sandbox) check() error {
