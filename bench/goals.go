@@ -19,7 +19,9 @@ import (
 var goalJobs = []job{
 	{"first-result", firstResult},
 	{"burst", burst},
-	{"call", func(b *bench) { b.versus("A trivial bash call", 0.9, 300, "true", trivial) }},
+	{"call", func(b *bench) {
+		b.race("A trivial bash call", 0.9, 20, func(w way) timer { return inRuns(w.prepared("true").timer(trivial)) })
+	}},
 	{"hub-call", hubCall},
 	{"spill", spill},
 	{"read", func(b *bench) {
@@ -129,9 +131,9 @@ func hubCall(b *bench) {
 	docker, o := b.startDocker(), b.startOurs("")
 	_, official := b.startOfficial()
 	container := docker.Must(b, "run", "--detach", dockerImage, "sleep", "infinity")
-	timers := []timer{o.hub.prepared("true").timer(trivial), official.prepared("true").timer(trivial)}
+	timers := []timer{inRuns(o.hub.prepared("true").timer(trivial)), inRuns(official.prepared("true").timer(trivial))}
 	o.settle()
-	times := b.compare(300, timers...)
+	times := b.compare(20, timers...)
 	// Apart, since Docker goes on working after its client has the answer.
 	exec := b.compare(30, func() time.Duration { return b.dockerEcho(docker, "exec", container) })
 	ratio(b, what, times[0], "`docker exec`", exec[0], 100, span)

@@ -82,7 +82,7 @@ func verdict(met bool) string {
 
 const method = `envworker runs with its default isolation, limits and audit log. Managed Agents is a stand-in on loopback, the same for both
 workers, and so are all other servers. Times are taken by the caller, and every result is checked. The contenders take turns,
-round by round. A figure is the mean of the rounds, less the first one, the fastest tenth and the slowest tenth. Memory is the
+round by round, and a round of trivial calls has 50 in a row. A figure is the mean of the rounds, less the first one, the fastest tenth and the slowest tenth. Memory is the
 proportional set size of processes, so it leaves out the kernel's own.`
 
 func printMethod(w io.Writer, quick bool) {

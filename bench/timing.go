@@ -13,6 +13,7 @@ const (
 	// A job that is quick gets more rounds than it asks for, up to this time or this number.
 	roundsTime = 3 * time.Second
 	maxRounds  = 1000
+	runLength  = 50
 )
 
 // A timer does a job once, and returns how long the part that counts took.
@@ -42,6 +43,18 @@ func (b *bench) compare(rounds int, timers ...timer) []time.Duration {
 		means[i] = middleMean(samples[i][1:])
 	}
 	return means
+}
+
+// inRuns makes a round of many calls in a row. A worker goes on working after its caller has the result, and with one call
+// to a round that work would be charged to the next contender.
+func inRuns(run timer) timer {
+	return func() time.Duration {
+		samples := make([]time.Duration, runLength)
+		for i := range samples {
+			samples[i] = run()
+		}
+		return middleMean(samples)
+	}
 }
 
 // middleMean is the mean of the middle eight tenths.
