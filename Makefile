@@ -31,6 +31,8 @@ bench: linux build .cache/debian.tar | test-packages
 	go build -ldflags '-s -w' -o .cache/bench/ ./bench/...
 	@$(SUDO) env ENVWORKER_BIN="$(CURDIR)/bin" .cache/bench/bench $(ARGS)
 
+# The linter's cache names files by their full paths, so it cannot be shared with another clone.
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint-results
 lint:
 	go vet -tags deploy,soak,vm ./...
 	GOOS=darwin go vet ./cmd/envworker
