@@ -1,5 +1,5 @@
 # The worker needs --privileged and a volume at /var/lib/envworker. The hub needs neither. See docs/deploy.md.
-ARG BUILD_IMAGE=golang:1.26-trixie
+ARG BUILD_IMAGE=golang:1.27-trixie
 ARG BASE_IMAGE=debian:trixie-slim
 
 FROM ${BUILD_IMAGE} AS build

@@ -1,8 +1,7 @@
 PREFIX ?= /usr/local
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 LDFLAGS := -s -w -X github.com/envworker/envworker/internal/version.Version=$(VERSION)
-LINT_VERSION := 2.12.2
-LINT ?= go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION)
+LINT ?= go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.16.0
 export CGO_ENABLED := 0
 
 # Sandboxes need root. Building does not, so only those steps use sudo.
@@ -34,6 +33,7 @@ bench: linux build .cache/debian.tar | test-packages
 # The linter's cache names files by their full paths, so it cannot be shared with another clone.
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint-results
 lint:
+	go mod tidy -diff
 	go vet -tags deploy,soak,vm ./...
 	GOOS=darwin go vet ./cmd/envworker
 	$(LINT) run --build-tags deploy,soak,vm

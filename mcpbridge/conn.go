@@ -19,8 +19,8 @@ import (
 	"github.com/envworker/envworker/tools"
 )
 
-// firstID keeps our requests apart from the library's, which count from 1.
-const firstID = 1 << 20
+// firstID keeps our requests apart from the library's, which count from 1 across all connections.
+const firstID = 1 << 30
 
 var (
 	errTooLarge = fmt.Errorf("it sent a message over the limit of %d MiB", tools.MaxMessageBytes>>20)

@@ -55,7 +55,7 @@ func TestADeathInMidCallIsNotReplayed(t *testing.T) {
 
 func TestRestartsBackOff(t *testing.T) {
 	t.Parallel()
-	const handshake = `; read l; echo '{"id":1,"result":{"protocolVersion":"2025-06-18"}}'; read l; echo '{"method":"notifications/tools/list_changed"}'`
+	const handshake = `; read l; id=${l#*'"id":'}; echo '{"id":'"${id%%,*}"',"result":{"protocolVersion":"2025-06-18"}}'; read l; echo '{"method":"notifications/tools/list_changed"}'`
 	for _, script := range []string{"", handshake} {
 		starts := filepath.Join(t.TempDir(), "starts")
 		server := shell("echo >> " + starts + script)

@@ -33,7 +33,7 @@ func TestDecodeNamesTheField(t *testing.T) {
 		``:                           "path is required",
 		`{"path":null}`:              "path is required",
 		`{"path":1}`:                 "path needs a string, not number",
-		`{"path":"a","range":["1"]}`: "range needs an integer, not string",
+		`{"path":"a","range":["1"]}`: "range.0 needs an integer, not string",
 		`[]`:                         "must be a JSON object",
 	} {
 		if _, err := Decode[input](json.RawMessage(raw), "path"); err == nil || !strings.Contains(err.Error(), want) {

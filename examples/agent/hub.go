@@ -11,7 +11,7 @@ import (
 	"net/http"
 	"os"
 
-	"github.com/cenkalti/backoff/v5"
+	"github.com/cenkalti/backoff/v7"
 )
 
 // maxTries covers a restart of the hub.

@@ -21,7 +21,7 @@ import (
 const maxTurns = 50
 
 func main() {
-	model := flag.String("model", anthropic.ModelClaudeOpus5_5, "the model to use")
+	model := flag.String("model", anthropic.ModelClaudeOpus5_6, "the model to use")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	err := run(ctx, *model, strings.Join(flag.Args(), " "))

@@ -10,11 +10,11 @@ func TestWorkspaceStoreProblems(t *testing.T) {
 		role + "bucket: files, endpoint: 'https://example.com/files'}": "no bucket or credentials",
 		role + "bucket: files, endpoint: 'https://a:b@example.com'}":   "no bucket or credentials",
 		role + "bucket: files, endpoint: 'http://example.com'}":        "plain_http",
-		role + server + "}":                                            "not a bucket's name",
-		role + server + ", bucket: 's3://files'}":                      "not a bucket's name",
-		role + server + ", bucket: files, prefix: a/../b}":             "not a plain path",
-		role + server + ", bucket: files, access_key: {env: A}}":       "either access_key and secret_key",
-		"workspace_store: {" + server + ", bucket: files}":             "either access_key and secret_key",
+		role + server + "}":                                      "not a bucket's name",
+		role + server + ", bucket: 's3://files'}":                "not a bucket's name",
+		role + server + ", bucket: files, prefix: a/../b}":       "not a plain path",
+		role + server + ", bucket: files, access_key: {env: A}}": "either access_key and secret_key",
+		"workspace_store: {" + server + ", bucket: files}":       "either access_key and secret_key",
 	})
 	if store, err := mustParse(t, "workspace_store: {}").WorkspaceStore.Store(); store != nil || err != nil {
 		t.Errorf("with no bucket, got %v, %v", store, err)

@@ -84,8 +84,7 @@ func readJSON[T any](w http.ResponseWriter, r *http.Request) (T, error) {
 	case isMistyped && mistyped.Field == "":
 		return value, link.Errorf(link.Invalid, "the body must be a JSON object")
 	case isMistyped:
-		field := mistyped.Field[strings.LastIndex(mistyped.Field, ".")+1:] // without the names of embedded structs
-		return value, link.Errorf(link.Invalid, "%s: found a JSON %s where %s belongs", field, mistyped.Value, jsonKind(mistyped.Type))
+		return value, link.Errorf(link.Invalid, "%.200s: found a JSON %s where %s belongs", mistyped.Field, mistyped.Value, jsonKind(mistyped.Type))
 	case err != nil:
 		return value, link.Errorf(link.Invalid, "the body is not valid JSON for this request: %.300s", strings.TrimPrefix(err.Error(), "json: "))
 	case len(bytes.TrimSpace(body[decoder.InputOffset():])) > 0:

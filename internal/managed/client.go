@@ -13,7 +13,7 @@ import (
 
 	"github.com/anthropics/anthropic-sdk-go/v2"
 	"github.com/anthropics/anthropic-sdk-go/v2/option"
-	"github.com/cenkalti/backoff/v5"
+	"github.com/cenkalti/backoff/v7"
 )
 
 const (
@@ -40,6 +40,7 @@ func newClient(config Config) *client {
 		option.WithAuthToken(config.Key),
 		option.WithHTTPClient(c.http),
 		option.WithMaxRetries(0),
+		option.WithStreamIdleTimeout(0), // see stream
 		option.WithoutOpenTelemetry(),
 		option.WithMiddleware(func(r *http.Request, next option.MiddlewareNext) (*http.Response, error) {
 			return next(withBearer(r, *c.key.Load()))
