@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"reflect"
 	"strings"
@@ -93,13 +94,18 @@ func defaults() *Config {
 	}
 }
 
+// loadIfPresent takes a file that is out of reach for an error, since the defaults would drop what it switches off.
+func loadIfPresent(path string) (*Config, error) {
+	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+		return defaults(), nil
+	}
+	return Load(path)
+}
+
 // Load reads the file at path, or else DefaultPath if there is one. Its error lists every problem, one a line.
 func Load(path string) (*Config, error) {
 	if path == "" {
-		if _, err := os.Stat(DefaultPath); err != nil {
-			return defaults(), nil
-		}
-		path = DefaultPath
+		return loadIfPresent(DefaultPath)
 	}
 	file, err := os.Open(path)
 	if err != nil {

@@ -141,6 +141,23 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 	}
 }
 
+func TestOnlyAMissingFileMeansTheDefaults(t *testing.T) {
+	dir := t.TempDir()
+	if _, err := loadIfPresent(filepath.Join(dir, "missing")); err != nil {
+		t.Error(err)
+	}
+	for name, target := range map[string]string{"dangling": "gone", "loop": "loop"} {
+		if err := os.Symlink(target, filepath.Join(dir, name)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for _, name := range []string{"dangling", "loop/config.yaml"} {
+		if _, err := loadIfPresent(filepath.Join(dir, name)); err == nil || !strings.Contains(err.Error(), name) {
+			t.Errorf("%s: got %v, want an error that names the file", name, err)
+		}
+	}
+}
+
 func TestSecrets(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "secret")
 	if err := os.WriteFile(file, []byte("\ufefffrom-file\r\n"), 0o600); err != nil {
