@@ -10,6 +10,8 @@ const (
 	leastSpan = 150 * time.Millisecond
 	// bareProcesses are the guest and one shell.
 	bareProcesses = 2
+	// bareSpan is how rarely a sandbox with only those is looked at. Work starts there only if a job has outlived its shell.
+	bareSpan = 10 * time.Second
 )
 
 // activity says whether a sandbox that nobody uses is at work all the same, as on a build or a download.
@@ -17,6 +19,7 @@ type activity struct {
 	sample  sample // zero after a call, whose own work must not count
 	judged  bool   // since the last call
 	working bool
+	bare    bool      // it is idle, with no more than bareProcesses
 	active  time.Time // when it was last used or at work
 }
 
@@ -32,18 +35,21 @@ func (s sample) worked(until sample) bool {
 }
 
 func (s *Session) disturbLocked(now time.Time) {
-	s.sample, s.judged, s.active = sample{}, false, now
+	s.sample, s.judged, s.bare, s.active = sample{}, false, false, now
 }
 
 // observeLocked looks at a sandbox that is awake and unused.
 func (s *Session) observeLocked(now time.Time) {
-	if now.Sub(s.sample.at) < leastSpan {
+	if span := now.Sub(s.sample.at); span < leastSpan || s.bare && span < bareSpan {
 		return
 	}
 	latest := sample{at: now, cpu: s.box.CPUTime(), traffic: s.box.network.traffic()}
 	if !s.sample.at.IsZero() {
+		wasIdle := s.judged && !s.working
 		if s.judged, s.working = true, s.sample.worked(latest); s.working {
-			s.active = now
+			s.active, s.bare = now, false
+		} else if !wasIdle {
+			s.bare = s.box.Processes() <= bareProcesses
 		}
 		s.recountLocked()
 	}
