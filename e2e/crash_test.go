@@ -3,6 +3,8 @@ package e2e
 import (
 	"bytes"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,7 +15,9 @@ import (
 	"time"
 
 	"github.com/envworker/envworker/e2e/rig"
+	"github.com/envworker/envworker/link"
 	"github.com/envworker/envworker/sandbox"
+	"github.com/envworker/envworker/tools"
 )
 
 // killOwn ends those of the stack's processes whose program has that name, and waits until they have gone.
@@ -148,18 +152,51 @@ func TestRunningCallIsOnDiskIfTheHostCrashes(t *testing.T) {
 	inFlight := s.Begin(rig.BashCall("cut", untilGo))
 	s.AwaitFile("count")
 
-	// A copy of the device lacks what is only in the page cache, which the kernel keeps there for 30 seconds.
 	var journal string
 	for try := 0; try < 10 && !strings.Contains(journal, `"cut"`); try++ {
 		time.Sleep(500 * time.Millisecond)
-		crash := exec.Command("sh", "-c", `cp disk crashed; e2fsck -y -E journal_only crashed; debugfs -R "cat $0" crashed`,
-			"/state/sessions/"+s.ID+"/journal.jsonl")
-		crash.Dir = filepath.Join(stack.Worker.StateDir, "..", "..")
-		journal, _ = rig.Run(t, crash)
+		journal = journalAfterCrash(t, stack.Worker, s.ID)
 	}
 	rig.Contains(t, journal, `"cut"`)
 	s.Tool("write", rig.Input{"file_path": "go", "content": ""})
 	inFlight()
+}
+
+func TestCallIsOnDiskBeforeItReachesAnotherHost(t *testing.T) {
+	t.Parallel()
+	reached := make(chan struct{})
+	server := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { reached <- struct{}{} }))
+	defer server.Close()
+	stack, _ := onSmallDisk(t, fmt.Sprintf("sandbox: {warm: 0, network: {allow: [%q], hosts: {site.example: 127.0.0.1}}}",
+		strings.Replace(server.Listener.Addr().String(), "127.0.0.1", "site.example", 1)))
+	url := strings.Replace(server.URL, "127.0.0.1", "site.example", 1)
+	s := stack.Hub.Create(t, link.CreateRequest{SessionSpec: link.SessionSpec{Tools: []byte(`[{"type": "agent_toolset_20260401"}]`)}})
+	for _, call := range []tools.Call{
+		rig.BashCall("inside", "curl -s "+url),
+		{ID: "outside", Name: "web_fetch", Input: []byte(`{"url": "` + url + `"}`)},
+	} {
+		inFlight := s.Begin(call)
+		select {
+		case <-reached:
+		case <-time.After(rig.Patience):
+			t.Fatalf("the server was not reached: %s", inFlight().Text())
+		}
+		stack.Worker.Signal(syscall.SIGSTOP)
+		journal := journalAfterCrash(t, stack.Worker, s.ID)
+		stack.Worker.Signal(syscall.SIGCONT)
+		rig.Contains(t, journal, `"`+call.ID+`"`)
+		inFlight()
+	}
+}
+
+// journalAfterCrash reads a copy of the device under a worker from onSmallDisk. That lacks what is only in the page
+// cache, which the kernel keeps there for 30 seconds.
+func journalAfterCrash(t *testing.T, w *rig.Worker, session string) string {
+	crash := exec.Command("sh", "-c", `cp disk crashed; e2fsck -y -E journal_only crashed; debugfs -R "cat $0" crashed`,
+		"/state/sessions/"+session+"/journal.jsonl")
+	crash.Dir = filepath.Join(w.StateDir, "..", "..")
+	journal, _ := rig.Run(t, crash)
+	return journal
 }
 
 func TestDamagedDiskIsRepaired(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 )
 
 // Replace leaves a private file with its old content or the new, whenever the process dies. It does not wait for the disk.
@@ -17,15 +18,19 @@ func Replace(path string, data []byte) error {
 
 // Sync waits until the files or directories, and their names, are on disk.
 func Sync(paths ...string) error {
+	all := slices.Clone(paths)
 	for _, path := range paths {
-		for _, name := range []string{path, filepath.Dir(path)} {
-			file, err := os.Open(name)
-			if err != nil {
-				return err
-			}
-			if err := errors.Join(file.Sync(), file.Close()); err != nil {
-				return err
-			}
+		if dir := filepath.Dir(path); !slices.Contains(all, dir) {
+			all = append(all, dir)
+		}
+	}
+	for _, name := range all {
+		file, err := os.Open(name)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(file.Sync(), file.Close()); err != nil {
+			return err
 		}
 	}
 	return nil

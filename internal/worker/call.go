@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 	"unicode/utf8"
 
@@ -23,7 +24,8 @@ const (
 	// fileToolLimit is for a file tool that is stuck in the kernel, past its own limit.
 	fileToolLimit = 6 * time.Minute
 	spillLimit    = 2 * time.Minute
-	// syncAfter is how long a call runs before its start is put on disk. A shorter one is spared the write.
+	// syncAfter is how long a call runs before its start is put on disk. A shorter one is spared the write, unless it
+	// reaches outside its sandbox.
 	syncAfter = 250 * time.Millisecond
 
 	mayHaveRun = "This call may have run, in whole or in part, but its result was lost when a worker or its sandbox stopped. " +
@@ -44,6 +46,7 @@ type run struct {
 	started bool // it is in the journal
 	inside  bool // it has gone to a sandbox
 
+	sync    func() error // puts its start on disk, once; nil if an earlier worker started it
 	syncing *time.Timer
 }
 
@@ -216,6 +219,9 @@ func (s *Session) execute(ctx context.Context, r *run) (result tools.Result, err
 	if err := s.commit(ctx, r, ""); err != nil {
 		return result, err
 	}
+	if err := s.syncStarts(); err != nil {
+		return tools.Errorf("The call did not run: the worker cannot record it: %v", err), nil
+	}
 	return s.spill(ctx, r.ID, outside(ctx)), nil
 }
 
@@ -256,8 +262,26 @@ func (s *Session) commit(ctx context.Context, r *run, sandbox string) error {
 		return fmt.Errorf("the worker cannot record it: %w", err)
 	}
 	r.started, r.inside = true, sandbox != ""
-	r.syncing = time.AfterFunc(syncAfter, func() { s.sync(recordFile, journalFile) })
+	r.sync = sync.OnceValue(func() error { return s.sync(recordFile, journalFile) })
+	r.syncing = time.AfterFunc(syncAfter, func() { _ = r.sync() }) // it logs a failure
 	return nil
+}
+
+// syncStarts comes before anything leaves for another host, where its effects would outlast a crash of this one. Only a
+// link needs it: Managed Agents lists the calls that are open, but a control plane that crashed too takes them for new.
+func (s *Session) syncStarts() (err error) {
+	var syncs []func() error
+	s.mu.Lock()
+	for _, r := range s.running {
+		if r.sync != nil && s.record.Driver == Link {
+			syncs = append(syncs, r.sync)
+		}
+	}
+	s.mu.Unlock()
+	for _, sync := range syncs {
+		err = cmp.Or(err, sync())
+	}
+	return err
 }
 
 func (s *Session) runInside(ctx context.Context, r *run, b *box) (tools.Result, error) {

@@ -119,8 +119,11 @@ func (n *network) serve(conn *net.UnixConn) {
 	n.session.log.Debug("the guest's network connection ended", "error", err) // it dials again when it needs to
 }
 
-// record writes a relay's event to the audit log.
+// record writes a relay's event to the audit log. No byte of the sandbox's has been sent yet.
 func (n *network) record(e egress.Event) error {
+	if e.Err == nil && n.session.syncStarts() != nil {
+		return errors.New("the worker cannot record the call")
+	}
 	event := n.session.Event(audit.Network)
 	event.Call, event.Thread = n.session.soleCommand()
 	return n.session.recordEgress(event, e)

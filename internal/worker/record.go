@@ -110,19 +110,21 @@ func (w *Worker) syncRecords() {
 	w.unsynced = nil
 	w.mu.Unlock()
 	for _, s := range sessions {
-		s.sync(recordFile)
+		_ = s.sync(recordFile) // it logs a failure
 	}
 }
 
 // sync waits until the session's directory, and those files in it, are on disk.
-func (s *Session) sync(names ...string) {
-	paths := []string{s.dir}
+func (s *Session) sync(names ...string) error {
+	var paths []string
 	for _, name := range names {
 		paths = append(paths, filepath.Join(s.dir, name))
 	}
-	if err := durable.Sync(paths...); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	err := durable.Sync(append(paths, s.dir)...)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		s.log.Error("cannot sync the session's files", "error", err)
 	}
+	return err
 }
 
 // Note tells the agent something once, in the next result.
