@@ -12,9 +12,10 @@ import (
 
 	"github.com/envworker/envworker/e2e/rig"
 	"github.com/envworker/envworker/e2e/standin"
+	"github.com/envworker/envworker/tools"
 )
 
-func TestPolicyTheOperatorsSwitchReachesCustomToolsOnBothDrivers(t *testing.T) {
+func TestPolicyReachesCustomToolsOnBothDrivers(t *testing.T) {
 	t.Parallel()
 	var runs atomic.Int32
 	tickets := server.NewMCPServer("tickets", "1")
@@ -38,11 +39,24 @@ func TestPolicyTheOperatorsSwitchReachesCustomToolsOnBothDrivers(t *testing.T) {
 	policyWantResult(t, s.Tool("tickets_close", rig.Input{}), true, "does not enable tickets_close")
 	policyWantResult(t, s.Tool("tickets_delete", rig.Input{}), true, "disabled_tools")
 
+	s = policySession(t, stack, policyJSON(t, "["+fmt.Sprintf(entry, "close, permission_policy: {type: always_ask}")+"]"), nil)
+	held := s.Begin(tools.Call{ID: "held", Name: "tickets_close"})
+	rig.Eventually(t, "the call to be held", func() bool { return s.Confirm(t.Context(), "held", false, "not today") == nil })
+	policyWantResult(t, held(), true, "not today")
+
 	managed := m.session(t, standin.Spec{})
+	managed.Start(standin.Use{Name: "tickets_close", Permission: "deny"})
+	refused, allowed := managed.Start(standin.Use{Name: "tickets_close", Permission: "ask"}), managed.Start(standin.Use{Name: "tickets_find", Permission: "ask"})
+	managed.fails(managed.beside("true"), "disabled_tools") // by which time the worker has seen them
+	if !allowed.Open() {
+		t.Error("a call was answered before it was allowed")
+	}
+	refused.Confirm(false)
+	allowed.Confirm(true)
+	managed.gives(allowed, "ran find")
 	managed.gives(managed.Start(standin.Use{Name: "tickets_close"}), "ran close")
 	managed.fails(managed.Start(standin.Use{Name: "tickets_delete"}), "disabled_tools")
-	managed.fails(managed.bash("true"), "disabled_tools")
-	if runs.Load() != 2 {
+	if runs.Load() != 3 {
 		t.Errorf("the server ran %d calls", runs.Load())
 	}
 }

@@ -19,7 +19,7 @@ type Use struct {
 	Input any
 	// Thread is a subagent's thread ID.
 	Thread string
-	// Permission is "allow", which is the default, "ask" or "deny".
+	// Permission is "allow", "ask" or "deny". Without one a built-in call is allowed, and a custom call's event has none.
 	Permission string
 }
 
@@ -74,6 +74,7 @@ func (s *Session) startLocked(use Use) *Call {
 		s.setStatusLocked("running", nil)
 	}
 
+	evaluated := use.Permission != ""
 	use.Permission = cmp.Or(use.Permission, "allow")
 	builtIn := tools.IsSandboxed(use.Name) || use.Name == "web_search" || use.Name == "web_fetch" || use.Name == "repl"
 	call := &Call{session: s, use: use, custom: !builtIn, allowed: use.Permission == "allow", done: make(chan struct{})}
@@ -82,7 +83,10 @@ func (s *Session) startLocked(use Use) *Call {
 		fields["input"] = object{}
 	}
 	if builtIn {
-		kind, fields["evaluated_permission"] = "agent.tool_use", use.Permission
+		kind, evaluated = "agent.tool_use", true
+	}
+	if evaluated {
+		fields["evaluated_permission"] = use.Permission
 	}
 	if use.Thread != "" {
 		fields["session_thread_id"] = use.Thread
@@ -91,7 +95,7 @@ func (s *Session) startLocked(use Use) *Call {
 	s.calls[call.ID], s.open = call, append(s.open, call)
 	if use.Permission == "deny" {
 		call.closeLocked("Permission denied")
-	} else if call.custom || !call.allowed || !s.service.options.QuietCalls {
+	} else if !evaluated || !call.allowed || !s.service.options.QuietCalls {
 		s.reportLocked(use.Thread)
 	}
 	return call
@@ -172,7 +176,11 @@ func (c *Call) finishLocked(result tools.Result) {
 // closeLocked gives the call the service's own error result.
 func (c *Call) closeLocked(reason string) {
 	c.finishLocked(tools.Errorf("%s", reason))
-	c.session.emitLocked("agent.tool_result", object{"tool_use_id": c.ID, "is_error": true, "content": c.result.Content})
+	kind, key := "agent.tool_result", "tool_use_id"
+	if c.custom {
+		kind, key = "user.custom_tool_result", "custom_tool_use_id"
+	}
+	c.session.emitLocked(kind, object{key: c.ID, "is_error": true, "content": c.result.Content})
 }
 
 func (c *Call) acceptLocked(result tools.Result) {

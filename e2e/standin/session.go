@@ -16,6 +16,8 @@ type Spec struct {
 	SubagentSkills []*Skill
 	Stores         []*Store
 	ReadOnlyStores []*Store
+	// AsyncTools lets the agent go on while its calls run.
+	AsyncTools bool
 }
 
 // Session is one agent session. The test plays the agent and its user.
@@ -198,6 +200,9 @@ func (s *Session) get(*request) reply {
 	body := object{
 		"type": "session", "id": s.ID, "status": s.status, "environment_id": EnvironmentID, "archived_at": nil,
 		"metadata": s.spec.Metadata, "resources": resources, "agent": s.agentLocked(),
+	}
+	if s.spec.AsyncTools {
+		body["async_tools"] = object{"type": "enabled"}
 	}
 	if s.archived {
 		body["archived_at"] = s.service.nowLocked()

@@ -101,6 +101,18 @@ func TestSyncKeepsWhatOthersAddMeanwhile(t *testing.T) {
 	}
 }
 
+func TestSyncKeepsAToolsPermissionPolicy(t *testing.T) {
+	guarded := func(description string) json.RawMessage {
+		return append(bytes.TrimSuffix(entry(tool("s_t", description)), []byte("}")), `,"permission_policy":{"type":"always_ask"}}`...)
+	}
+	agent := Agent{Offered: []tools.Definition{tool("s_t", "new")}, Owns: func(string) bool { return true }}
+	for _, description := range []string{"old", "new"} {
+		if merged, _, err := agent.merge([]json.RawMessage{guarded(description)}); err != nil || !bytes.Equal(merged[0], guarded("new")) {
+			t.Errorf("got %s, %v", merged, err)
+		}
+	}
+}
+
 func TestSyncWritesNothingUnlessItReadTheAgent(t *testing.T) {
 	for status, want := range map[int]string{200: "not an agent", 401: "ANTHROPIC_API_KEY", 404: "404: no such agent"} {
 		_, err := agentAt(t, func(w http.ResponseWriter, r *http.Request) {

@@ -4,6 +4,8 @@ package agenttools
 import (
 	"bytes"
 	"encoding/json"
+	"encoding/json/jsontext"
+	jsonv2 "encoding/json/v2"
 	"fmt"
 	"io"
 	"strings"
@@ -19,10 +21,16 @@ import (
 type custom struct {
 	Type string `json:"type"`
 	tools.Definition
+	// Rest is what the agent's owner has set, such as a permission policy.
+	Rest jsontext.Value `json:",embed"`
 }
 
 func entry(tool tools.Definition) json.RawMessage {
-	data, _ := json.Marshal(custom{"custom", tool}) // the bridge has checked the schema
+	return custom{Type: "custom", Definition: tool}.entry()
+}
+
+func (c custom) entry() json.RawMessage {
+	data, _ := jsonv2.Marshal(c, json.DefaultOptionsV1()) // the bridge has checked the schema
 	return data
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	jsonv2 "encoding/json/v2"
 	"errors"
 	"fmt"
 	"net/http"
@@ -108,7 +109,7 @@ func (a Agent) merge(entries []json.RawMessage) (merged []json.RawMessage, diffe
 	missing, count := slices.Clone(a.Offered), 0
 	for _, raw := range entries {
 		var declared custom
-		if json.Unmarshal(raw, &declared) == nil && declared.Type == "custom" && a.Owns(declared.Name) {
+		if jsonv2.Unmarshal(raw, &declared, json.DefaultOptionsV1()) == nil && declared.Type == "custom" && a.Owns(declared.Name) {
 			drift := declaration.Compare(declared.Definition, missing)
 			if drift != declaration.Current {
 				differences = append(differences, fmt.Sprintf("%s: %s", declared.Name, drift))
@@ -117,7 +118,8 @@ func (a Agent) merge(entries []json.RawMessage) (merged []json.RawMessage, diffe
 				continue
 			}
 			i := slices.IndexFunc(missing, func(tool tools.Definition) bool { return tool.Name == declared.Name })
-			raw, missing = entry(missing[i]), slices.Delete(missing, i, i+1)
+			declared.Definition, missing = missing[i], slices.Delete(missing, i, i+1)
+			raw = declared.entry()
 		}
 		if merged = append(merged, raw); declared.Type == "custom" {
 			count++

@@ -32,9 +32,14 @@ func Builtins() []string { return slices.Clone(builtins) }
 // toolList is one agent's tools. It does not change.
 type toolList struct {
 	builtin map[string]settings // empty without the toolset
-	custom  map[string]string   // descriptions, by name
+	custom  map[string]customTool
 	// everyCustom stands for a custom entry for each tool that the worker serves.
 	everyCustom bool
+}
+
+type customTool struct {
+	description string
+	ask         bool
 }
 
 // settings are one built-in tool's, after default_config.
@@ -69,7 +74,7 @@ func parseList(source json.RawMessage) (*toolList, error) {
 }
 
 func (c *checker) list(f field) *toolList {
-	list := &toolList{custom: map[string]string{}}
+	list := &toolList{custom: map[string]customTool{}}
 	if !c.is(f, array) {
 		return list
 	}
@@ -163,14 +168,20 @@ func (c *checker) override(f field, tool settings) settings {
 	if enabled := f.key("enabled"); c.is(enabled, boolean) {
 		tool.enabled = enabled.text == "true"
 	}
-	if policy := f.key("permission_policy"); policy.isSet() && policy.kind == text {
+	tool.ask = c.asks(f, tool.ask)
+	return tool
+}
+
+// asks reports whether an entry's permission policy holds its calls. Without a policy it is as inherited.
+func (c *checker) asks(entry field, inherited bool) bool {
+	if policy := entry.key("permission_policy"); policy.isSet() && policy.kind == text {
 		c.failf(policy, "write this as an object, such as {type: always_ask}")
 	} else if c.is(policy, object) {
 		c.only(policy, "type")
 		// auto needs the service's judgement, so here a person gives it.
-		tool.ask = c.choice(c.need(policy, "type"), "always_allow", "always_ask", "auto") != "always_allow"
+		return c.choice(c.need(policy, "type"), "always_allow", "always_ask", "auto") != "always_allow"
 	}
-	return tool
+	return inherited
 }
 
 func (c *checker) count(f field) int {
@@ -184,8 +195,8 @@ func (c *checker) count(f field) int {
 	return int(min(n, math.MaxInt32))
 }
 
-func (c *checker) custom(f field, custom map[string]string) {
-	c.only(f, "type", "name", "description", "input_schema")
+func (c *checker) custom(f field, custom map[string]customTool) {
+	c.only(f, "type", "name", "description", "input_schema", "permission_policy")
 	name, description, schema := c.need(f, "name"), c.need(f, "description"), c.need(f, "input_schema")
 	var tool tools.Definition
 	readable := map[string]bool{} // a field that is missing or mistyped has its problem already
@@ -207,7 +218,7 @@ func (c *checker) custom(f field, custom map[string]string) {
 	if _, twice := custom[tool.Name]; twice && declaration.ValidName(tool.Name) {
 		c.failf(name, "another custom tool is named %s", tool.Name)
 	}
-	custom[tool.Name] = tool.Description
+	custom[tool.Name] = customTool{description: tool.Description, ask: c.asks(f, false)}
 }
 
 // mcpToolset checks an entry for a server that the service itself connects to.

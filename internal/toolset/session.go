@@ -170,7 +170,9 @@ func (a Agent) Declares(name string) bool {
 // Grant decides about a built-in tool, or a custom tool that the worker serves.
 func (a Agent) Grant(name string) Grant {
 	if !slices.Contains(builtins, name) {
-		if a.list.everyCustom || a.Declares(name) {
+		if a.list.custom[name].ask {
+			return Grant{Permission: Ask}
+		} else if a.list.everyCustom || a.Declares(name) {
 			return Grant{Permission: Allow}
 		}
 		return Grant{}
@@ -210,7 +212,7 @@ func (a Agent) Offer(served []tools.Definition) []tools.Definition {
 		if grant.Permission == Off {
 			continue
 		}
-		tool.Description = cmp.Or(a.list.custom[tool.Name], tool.Description)
+		tool.Description = cmp.Or(a.list.custom[tool.Name].description, tool.Description)
 		if web.IsTool(tool.Name) {
 			tool.Description += grant.Reach.describe()
 		}
