@@ -129,6 +129,23 @@ mcp_servers: {desk: {url: %q}}
 			delegated.Input = rig.Input{"command": "echo free"}
 			s.gives(s.Start(delegated), "free")
 		},
+		"with async tools, only calls that share a shell wait for each other": func(t *testing.T, m *managedRig) {
+			s := m.session(t, standin.Spec{AsyncTools: true})
+			first, second := s.running("echo 1 >>order"), s.bash("echo 2 >>order; cat order")
+			rig.Contains(t, s.result(s.Start(standin.Use{Name: "desk_echo", Input: rig.Input{"id": 7}, Permission: "allow"})).Text(), `"id":7`)
+			s.result(s.Start(standin.Use{Name: "write", Input: rig.Input{"file_path": "go", "content": ""}}))
+			s.gives(first, tools.NoOutput)
+			s.gives(second, "1\n2")
+		},
+		"a custom call that the service has closed is not taken for another worker's": func(t *testing.T, m *managedRig) {
+			s := m.session(t, standin.Spec{})
+			unreadable := m.Inject(standin.Fault{Route: standin.ListEvents, ID: s.ID, Status: http.StatusServiceUnavailable})
+			s.Start(standin.Use{Name: "desk_echo", Permission: "deny"})
+			s.Start(standin.Use{Name: "desk_echo", Permission: "ask"}).Confirm(false)
+			call := s.bash("echo hi")
+			unreadable.Lift()
+			s.gives(call, "hi")
+		},
 		"a call runs only once it is allowed": func(t *testing.T, m *managedRig) {
 			s := m.session(t, standin.Spec{})
 			gated := func(permission, command string) *standin.Call {

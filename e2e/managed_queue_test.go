@@ -72,6 +72,7 @@ func TestManagedQueue(t *testing.T) {
 	cases := managedCases{
 		"polls only with room, and stops no item early": managedPollsOnlyWithRoom,
 		"a turn that waits for others takes no room":    managedWaitingTakesNoRoom,
+		"leaves a new turn to the item's new holder":    managedLeavesMovedTurn,
 		"slows down at a rate limit":                    managedSlowsDown,
 		"heartbeats outlast a slow start":               managedHeartbeatsOutlastSlowStart,
 		"resumes items that are never queued again":     managedResumesAfterKill,
@@ -134,6 +135,25 @@ func managedWaitingTakesNoRoom(t *testing.T, _ *managedRig) {
 	m.start()
 	gated.Confirm(true)
 	asking.gives(gated, "shell")
+}
+
+func managedLeavesMovedTurn(t *testing.T, _ *managedRig) {
+	m := newManagedRig(t, standin.Options{LeaseSeconds: 300}, managedNoPool)
+	m.worker.Start()
+	for _, endTurn := range []func(*standin.Session){(*standin.Session).EndTurn, (*standin.Session).Interrupt} {
+		s := m.session(t, standin.Spec{})
+		s.expect("echo x >> runs", tools.NoOutput)
+		endTurn(s.Session)
+		s.StealLease()
+		call := s.bash("echo x >> runs")
+		m.worker.Await(`gave up a work item" session=` + s.ID)
+		call.Answer(tools.Errorf("from the other worker"))
+		s.EndTurn()
+		s.Queue()
+		if runs := s.output("wc -l runs"); !strings.Contains(runs, "1 runs") {
+			t.Errorf("the call ran on both workers: %q", runs)
+		}
+	}
 }
 
 func managedSlowsDown(t *testing.T, _ *managedRig) {

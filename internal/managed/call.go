@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	dispatcherName = "envworker"
+	customDispatcher = "custom"
 	// maxPostTimeout is where the limit for posting a result stops growing. A large one needs time on a slow line.
 	maxPostTimeout = 4 * time.Minute
 	// A result that is refused for a reason that may pass is tried for a second or two, and for about a minute if the
@@ -26,17 +26,30 @@ const (
 	manyRefusals = 10
 )
 
-// dispatcher is the one tool that the SDK's runner has. See feed.
-type dispatcher struct{ item *item }
+// dispatcher is a tool as the SDK's runner sees it. See feed.
+type dispatcher struct {
+	item *item
+	name string
+}
 
-func (dispatcher) Name() string        { return dispatcherName }
+// dispatchers has one for all custom tools. Sandbox tools keep their names, by which the runner knows what may run side
+// by side.
+func (it *item) dispatchers() []anthropic.BetaTool {
+	all := []anthropic.BetaTool{dispatcher{it, customDispatcher}}
+	for _, tool := range tools.Sandboxed() {
+		all = append(all, dispatcher{it, tool.Name})
+	}
+	return all
+}
+
+func (d dispatcher) Name() string      { return d.name }
 func (dispatcher) Description() string { return "" }
 
 func (dispatcher) InputSchema() anthropic.BetaToolInputSchemaParam {
 	return anthropic.BetaToolInputSchemaParam{}
 }
 
-// Execute returns once the call has been dealt with. The runner starts no other call of that thread meanwhile.
+// Execute returns once the call has been dealt with. Meanwhile the runner holds back those that must follow it.
 func (d dispatcher) Execute(ctx context.Context, input json.RawMessage) ([]anthropic.BetaToolResultBlockParamContentUnion, error) {
 	var reference struct{ ID string }
 	if err := json.Unmarshal(input, &reference); err != nil {
@@ -93,6 +106,7 @@ func (it *item) keepNotes(u *use) {
 
 // execute returns the call's result. An error means that there is none for this item to deliver.
 func (it *item) execute(ctx context.Context, u *use) (tools.Result, error) {
+	it.lease.awaitCheck(ctx)
 	space, err := it.workspace(ctx)
 	if err == nil && !u.custom {
 		space.calls.Add(1)

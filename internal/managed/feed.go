@@ -22,8 +22,8 @@ import (
 //
 // The runner knows the rules for which call is due, but it has a fixed set of tools, rounds large numbers in their
 // input, tells them neither a call's ID nor its thread, and posts results without regard to our lease. So the feed
-// keeps each of our calls as it came, and shows it to the runner as a call to the one dispatcher tool, whose input is
-// the call's ID. The dispatcher posts the result itself, and the runner's own post goes nowhere.
+// keeps each of our calls as it came, and shows it to the runner as a call to a dispatcher, whose input is the
+// call's ID. The dispatcher posts the result itself, and the runner's own post goes nowhere.
 type feed struct {
 	item     *item
 	attached chan struct{} // closed once the session and all its history have been read
@@ -112,7 +112,11 @@ func (f *feed) readSession(body []byte) ([]byte, error) {
 		f.item.checkDeclarations(&session.Agent)
 	}
 	f.session = session
-	return json.Marshal(map[string]string{"id": f.item.id, "status": session.Status})
+	return json.Marshal(struct {
+		ID         string          `json:"id"`
+		Status     string          `json:"status"`
+		AsyncTools json.RawMessage `json:"async_tools,omitzero"`
+	}{f.item.id, session.Status, session.AsyncTools})
 }
 
 func (f *feed) readPage(body []byte) ([]byte, error) {
@@ -149,11 +153,15 @@ func (f *feed) translateLocked(raw []byte, live bool) []byte {
 		f.item.log.Warn("the agent called a built-in tool that this worker lacks, and the session may wait for ever: "+
 			"give the agent the toolset agent_toolset_20260401", "tool", fmt.Sprintf("%.200s", e.Name))
 	}
-	plain := live && ours && f.history.isPlainlyDue(&e)
+	plain, wasInTurn := live && ours && f.history.isPlainlyDue(&e), f.history.inTurn
 	if f.history.apply(&e, ours); plain {
 		f.plain = f.history.open[e.ID]
 	} else if !live {
 		f.plain = nil
+	}
+	// If the item has been stopped from outside, this turn has queued it again, and another worker would run its calls too.
+	if f.history.inTurn && !wasInTurn && isClosed(f.attached) {
+		f.item.lease.check()
 	}
 	if e.Type == "session.updated" && e.Agent != nil {
 		f.item.checkDeclarations(e.Agent)
@@ -168,7 +176,11 @@ func (f *feed) translateLocked(raw []byte, live bool) []byte {
 	delete(fields, "input")
 	delete(fields, "name")
 	if ours {
-		fields["name"] = json.RawMessage(`"` + dispatcherName + `"`)
+		name := customDispatcher
+		if !e.isCustomCall() {
+			name = e.Name
+		}
+		fields["name"], _ = json.Marshal(name) // a string
 		fields["input"] = json.RawMessage(`{"id":` + string(fields["id"]) + `}`)
 	}
 	translated, _ := json.Marshal(fields) // each value is valid JSON

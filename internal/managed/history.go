@@ -21,6 +21,7 @@ type event struct {
 	Thread     string          `json:"session_thread_id"`
 	ToolUse    string          `json:"tool_use_id"`
 	CustomUse  string          `json:"custom_tool_use_id"`
+	Result     string          `json:"result"` // of a confirmation
 	Agent      *agent          `json:"agent"`
 	StopReason struct {
 		Type  string   `json:"type"`
@@ -80,7 +81,7 @@ func (h *history) apply(e *event, ours bool) {
 		}
 	case "user.tool_confirmation":
 		if u := h.open[e.ToolUse]; u != nil {
-			u.unconfirmed, h.blocked = false, false
+			u.unconfirmed, h.blocked = u.unconfirmed && e.Result != "allow", false
 		}
 	case "user.tool_result", "user.custom_tool_result":
 		h.answer(e.ToolUse + e.CustomUse)
@@ -141,14 +142,16 @@ func (h *history) isPlainlyDue(e *event) bool {
 			return false
 		}
 	}
-	return e.Type == "agent.tool_use" && e.Permission == "allow" && e.Thread == "" && e.At.After(h.latest)
+	return e.isCall() && e.Permission == "allow" && e.Thread == "" && e.At.After(h.latest)
 }
 
-// answer notes that a worker, this one or another, has answered a call.
+// answer notes a call's result. It is a worker's, this one's or another's, unless the call was never allowed: the service
+// closes a custom call with the same event.
 func (h *history) answer(id string) {
 	if u := h.open[id]; u != nil {
-		delete(h.open, id)
-		h.count(u)
+		if delete(h.open, id); !u.unconfirmed {
+			h.count(u)
+		}
 	}
 }
 

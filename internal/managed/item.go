@@ -69,7 +69,7 @@ func (d *Driver) start(ctx context.Context, c *claim) {
 	}
 	it.feed = newFeed(it)
 	it.lease = &lease{
-		client: d.client, auth: it.auth, log: it.log, claim: c, held: make(chan struct{}),
+		client: d.client, auth: it.auth, log: it.log, claim: c, held: make(chan struct{}), checks: make(chan context.CancelFunc, 1),
 		onStop: func() { it.stopServing(errStopRequested) },
 	}
 	d.items.Go(func() { it.run(ctx) })
@@ -167,7 +167,7 @@ func (it *item) serve(shutdown context.Context) (finished bool, why error) {
 // attend has the SDK's runner decide which calls are due, until the session is idle or over, or serving ends.
 func (it *item) attend() error {
 	runner := it.client.Beta.Sessions.Events.NewToolRunner(it.serving, it.id, anthropic.SessionToolRunnerOptions{
-		Tools:              []anthropic.BetaTool{dispatcher{it}},
+		Tools:              it.dispatchers(),
 		MaxIdle:            &it.config.MaxIdle,
 		MaxConcurrentCalls: -1,
 		ToolTimeout:        365 * 24 * time.Hour, // each tool has its own

@@ -21,11 +21,12 @@ const (
 	maxBeatInterval = 30 * time.Second
 	beatsPerLease   = 3
 	claimSyncDelay  = 50 * time.Millisecond // lets a new session's first call have the disk
+	maxCheckWait    = 2 * time.Second       // after which calls go by the lease's clock alone
 )
 
 var errLeaseLost = errors.New("the lease is lost")
 
-// lease is our hold on a work item. One goroutine calls keep, and then release. Any may use held and live.
+// lease is our hold on a work item. One goroutine calls keep, and then release. Any may use the rest.
 type lease struct {
 	client *client
 	auth   option.RequestOption
@@ -37,6 +38,29 @@ type lease struct {
 	held     chan struct{}             // closed once a heartbeat has shown that the item is ours
 	expires  atomic.Pointer[time.Time] // nil until then
 	interval time.Duration
+
+	checks  chan context.CancelFunc // has room for one, which is called after a heartbeat sent for it
+	checked atomic.Pointer[context.Context]
+}
+
+// check asks for a heartbeat now, which awaitCheck waits for. Only one goroutine at a time may call it.
+func (l *lease) check() {
+	checked, done := context.WithTimeout(context.Background(), maxCheckWait)
+	select {
+	case l.checks <- done:
+		l.checked.Store(&checked)
+	default: // the last one has yet to be sent
+		done()
+	}
+}
+
+func (l *lease) awaitCheck(ctx context.Context) {
+	if checked := l.checked.Load(); checked != nil {
+		select {
+		case <-(*checked).Done():
+		case <-ctx.Done():
+		}
+	}
 }
 
 // live reports whether the item is still ours, as far as we can know.
@@ -59,8 +83,8 @@ func (l *lease) keep(ctx context.Context) error {
 	// A resumed claim may look expired, but that is for the service to say.
 	deadline := time.Now().Add(defaultLease)
 	wait := newPause(maxBeatInterval)
-	for {
-		began := time.Now()
+	for checked := context.CancelFunc(func() {}); ; {
+		began, checks := time.Now(), l.checks
 		limited, cancel := context.WithTimeout(ctx, min(l.interval, time.Until(deadline)))
 		err := l.beat(limited)
 		cancel()
@@ -77,9 +101,13 @@ func (l *lease) keep(ctx context.Context) error {
 			return fmt.Errorf("%w: no heartbeat got through in time: %w", errLeaseLost, err)
 		default:
 			l.log.Warn("heartbeat failed; trying again", "error", err)
-			next = min(wait.after(err), max(time.Until(deadline)/2, firstRetryWait))
+			next, checks = min(wait.after(err), max(time.Until(deadline)/2, firstRetryWait)), nil
 		}
-		if !sleep(ctx, next) {
+		checked()
+		select {
+		case checked = <-checks:
+		case <-time.After(next):
+		case <-ctx.Done():
 			return nil
 		}
 	}

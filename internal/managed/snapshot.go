@@ -1,6 +1,7 @@
 package managed
 
 import (
+	"encoding/json"
 	"slices"
 
 	"github.com/envworker/envworker/internal/declaration"
@@ -13,6 +14,8 @@ type snapshot struct {
 	Metadata  map[string]string `json:"metadata"`
 	Agent     agent             `json:"agent"`
 	Resources []resource        `json:"resources"`
+	// AsyncTools says whether a thread's calls may run side by side.
+	AsyncTools json.RawMessage `json:"async_tools"`
 }
 
 type resource struct {
