@@ -1,7 +1,7 @@
 PREFIX ?= /usr/local
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 LDFLAGS := -s -w -X github.com/envworker/envworker/internal/version.Version=$(VERSION)
-LINT ?= go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.16.0
+LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.16.0
 export CGO_ENABLED := 0
 
 # Sandboxes need root. Building does not, so only those steps use sudo.
