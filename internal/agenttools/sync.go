@@ -118,8 +118,8 @@ func (a Agent) merge(entries []json.RawMessage) (merged []json.RawMessage, diffe
 				continue
 			}
 			i := slices.IndexFunc(missing, func(tool tools.Definition) bool { return tool.Name == declared.Name })
-			declared.Definition, missing = missing[i], slices.Delete(missing, i, i+1)
-			raw = declared.entry()
+			declared.Definition = missing[i]
+			raw, missing = declared.entry(), slices.Delete(missing, i, i+1)
 		}
 		if merged = append(merged, raw); declared.Type == "custom" {
 			count++

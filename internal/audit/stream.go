@@ -43,7 +43,7 @@ func newStream(to *os.File) (*stream, error) {
 func (s *stream) write(line []byte) error {
 	if s.stalled {
 		select {
-		case <-s.results: // that write has been reported as failed
+		case <-s.results: //nolint:errcheck // that write has been reported as failed
 			s.stalled = false
 		default:
 			return errStalled

@@ -161,7 +161,9 @@ func TestCustomTools(t *testing.T) {
 		"name: a, input_schema: {type: object}":                                                        "description: this is required",
 		"name: a, description: ' ', input_schema: {type: object}":                                      "description: ",
 		"name: a, description: d":                                                                      "input_schema: this is required",
-		"name: a, description: d, input_schema: {type: object}, permission_policy: {type: always_ask}": "unknown key",
+		"name: a, description: d, input_schema: {type: object}, permission_policy: {type: always_ask}": "",
+		"name: a, description: d, input_schema: {type: object}, permission_policy: {type: ask}":        "permission_policy.type: ",
+		"name: a, description: d, input_schema: {type: object}, enabled: false":                        "unknown key",
 	}
 	for name, want := range map[string]string{
 		"Get-weather_2": "", strings.Repeat("a", 128): "", strings.Repeat("a", 129): "name: ", "a.b": "name: ", "''": "name: ", "bash": "name: ",
