@@ -19,7 +19,7 @@ func TestStatistics(t *testing.T) {
 		t.Errorf("the mean is %d and the 99th percentile %d", mean, slow)
 	}
 	first := time.Hour
-	b := &bench{ctx: context.Background(), options: options{quick: true}}
+	b := &bench{ctx: context.Background(), quick: true}
 	if got := b.compare(5, func() (took time.Duration) { took, first = first, time.Second; return took }); got[0] != time.Second {
 		t.Errorf("the first round was counted: %v", got)
 	}

@@ -54,7 +54,7 @@ func memory(b *bench) {
 	b.crowd(b.managedWay(viaOfficial, service, standin.Spec{}), n)
 	b.pause(idleFor)
 	var shims []int
-	for _, pid := range strings.Fields(docker.Must(b, append([]string{"inspect", "--format", "{{.State.Pid}}"}, containers...)...)) {
+	for pid := range strings.FieldsSeq(docker.Must(b, append([]string{"inspect", "--format", "{{.State.Pid}}"}, containers...)...)) {
 		shims = append(shims, parentOf(must(strconv.Atoi(pid))))
 	}
 	peer := family(func(pid int) bool { return slices.Contains(shims, pid) }).memory() / int64(n)

@@ -170,7 +170,7 @@ func TestCallIsOnDiskBeforeItReachesAnotherHost(t *testing.T) {
 	stack, _ := onSmallDisk(t, fmt.Sprintf("sandbox: {warm: 0, network: {allow: [%q], hosts: {site.example: 127.0.0.1}}}",
 		strings.Replace(server.Listener.Addr().String(), "127.0.0.1", "site.example", 1)))
 	url := strings.Replace(server.URL, "127.0.0.1", "site.example", 1)
-	s := stack.Hub.Create(t, link.CreateRequest{SessionSpec: link.SessionSpec{Tools: []byte(`[{"type": "agent_toolset_20260401"}]`)}})
+	s := stack.Hub.Create(t, link.CreateRequest{Tools: []byte(`[{"type": "agent_toolset_20260401"}]`)})
 	for _, call := range []tools.Call{
 		rig.BashCall("inside", "curl -s "+url),
 		{ID: "outside", Name: "web_fetch", Input: []byte(`{"url": "` + url + `"}`)},

@@ -141,7 +141,7 @@ func TestHubConfirmationsThreadsAndUpdates(t *testing.T) {
 	list := func(config string) json.RawMessage {
 		return json.RawMessage(`[{"type": "agent_toolset_20260401", "configs": [` + config + `]}]`)
 	}
-	s := h.Create(t, link.CreateRequest{SessionSpec: link.SessionSpec{Tools: list(`{"name": "bash", "permission_policy": {"type": "always_ask"}}`)}})
+	s := h.Create(t, link.CreateRequest{Tools: list(`{"name": "bash", "permission_policy": {"type": "always_ask"}}`)})
 	hold := func(id string) func() tools.Result {
 		result := s.Begin(rig.BashCall(id, "touch "+id))
 		rig.Eventually(t, "the hold", func() bool { return strings.Contains(hubAsk(t, h, http.MethodGet, s.URL()+"/held", ""), "touch "+id) })

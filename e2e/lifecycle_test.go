@@ -153,7 +153,7 @@ profiles:
 	stack.Session(t).Expect("echo $KIND; ls /srv/data 2>/dev/null; ls", "plain")
 	rig.Contains(t, stack.Session(t, "envworker.profile", "faulty").Must("echo on"), "set-up command failed", "no such branch", "\non")
 
-	_, err := stack.Hub.Client.Create(t.Context(), link.CreateRequest{SessionSpec: link.SessionSpec{Metadata: map[string]string{"envworker.profile": "../x"}}})
+	_, err := stack.Hub.Client.Create(t.Context(), link.CreateRequest{Metadata: map[string]string{"envworker.profile": "../x"}})
 	if link.TypeOf(err) != link.Invalid || !strings.Contains(err.Error(), "data, default, faulty") {
 		t.Errorf("an unknown profile: %v", err)
 	}

@@ -39,7 +39,7 @@ func policyList(t *testing.T, configs string) json.RawMessage {
 
 func policySession(t *testing.T, stack *rig.Stack, list json.RawMessage, metadata map[string]string) *rig.Session {
 	t.Helper()
-	s := stack.Hub.Create(t, link.CreateRequest{SessionSpec: link.SessionSpec{Tools: list, Metadata: metadata}})
+	s := stack.Hub.Create(t, link.CreateRequest{Tools: list, Metadata: metadata})
 	t.Cleanup(func() { _ = s.Delete(context.Background()) }) // the test may have done so
 	return s
 }
@@ -133,7 +133,7 @@ func TestPolicyABadListIsRefusedWhereverItIsGiven(t *testing.T) {
 	t.Parallel()
 	bad := policyList(t, "{name: web_fetch, allowed_domains: [192.0.2.1]}")
 	const message = `allowed_domains.0: IP addresses are not supported; provide a plain hostname like "example.com"`
-	_, err := rig.Shared().Hub.Client.Create(t.Context(), link.CreateRequest{SessionSpec: link.SessionSpec{Tools: bad}})
+	_, err := rig.Shared().Hub.Client.Create(t.Context(), link.CreateRequest{Tools: bad})
 	policyWantError(t, err, link.Invalid, message)
 	s := rig.Shared().Session(t)
 	policyWantError(t, s.UpdateTools(t.Context(), bad), link.Invalid, message)

@@ -63,7 +63,7 @@ func (a *soakAgent) ask(what string, request func(context.Context) error) bool {
 }
 
 func (a *soakAgent) live(thenDelete bool) {
-	request := link.CreateRequest{Key: fmt.Sprint("soak-", a.n), SessionSpec: link.SessionSpec{Tools: []byte(soakTools)}}
+	request := link.CreateRequest{Key: fmt.Sprint("soak-", a.n), Tools: []byte(soakTools)}
 	if a.n%2 == 0 {
 		request.Metadata = map[string]string{"envworker.profile": "debian"}
 	}

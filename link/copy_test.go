@@ -67,7 +67,7 @@ func TestAStalledCopyHoldsLittleAndStarvesNoCall(t *testing.T) {
 	}
 	before := f.relay.Bytes.Load()
 	reader, done := stall(t.Context())
-	for _, id := range strings.Split("abcdefghijklmnopqrst", "") {
+	for id := range strings.SplitSeq("abcdefghijklmnopqrst", "") {
 		wantText(t, <-f.start(id, "echo", "1"), "1")
 	}
 	if sent := f.relay.Bytes.Load() - before; sent > 2<<20 {

@@ -98,7 +98,7 @@ func TestAKeyFindsItsSessionAgain(t *testing.T) {
 	if again := restarted.create(request).ID(); again != first {
 		t.Errorf("got %s, and after a restart %s", first, again)
 	}
-	_, err := restarted.Create(t.Context(), link.CreateRequest{SessionSpec: link.SessionSpec{Tools: json.RawMessage("7")}})
+	_, err := restarted.Create(t.Context(), link.CreateRequest{Tools: json.RawMessage("7")})
 	wantError(t, err, link.Invalid, "not a list")
 	if all := restarted.Sessions(t.Context()); len(all) != 1 || all[0].ID != first {
 		t.Errorf("the sessions are %v", all)

@@ -96,9 +96,7 @@ func (s *server) define(name string, listed listedTool) (*tool, error) {
 	description := cmp.Or(s.config.Descriptions[listed.Name], strings.TrimSpace(listed.Description), strings.TrimSpace(listed.Title),
 		fmt.Sprintf("The %s tool of the %s server.", listed.Name, s.name))
 	t := &tool{
-		Definition: tools.Definition{
-			Name: name, Description: strings.TrimSpace(s.bridge.secrets.mask(description) + "\n\n" + schema.Note), InputSchema: schema.Schema,
-		},
+		Name: name, Description: strings.TrimSpace(s.bridge.secrets.mask(description) + "\n\n" + schema.Note), InputSchema: schema.Schema,
 		original: mcp.Tool{Name: listed.Name, RawInputSchema: listed.InputSchema},
 		schema:   schema,
 	}

@@ -42,7 +42,7 @@ func routeToLoopback(namespace int) error {
 		return err
 	}
 	defer handle.Close()
-	lo := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1, Name: "lo"}}
+	lo := &netlink.Device{Index: 1, Name: "lo"}
 	own := net.ParseIP(guestwire.OwnAddress)
 	if err := handle.LinkSetUp(lo); err != nil {
 		return err

@@ -93,7 +93,7 @@ func (f *callFlags) call(command *cobra.Command, g *globals, call tools.Call) (t
 	}
 	session := client.Session(f.session)
 	if f.session == "" {
-		spec := link.CreateRequest{SessionSpec: link.SessionSpec{Metadata: f.metadata}, WorkerLabels: f.labels}
+		spec := link.CreateRequest{Metadata: f.metadata, WorkerLabels: f.labels}
 		if session, err = client.Create(ctx, spec); ctx.Err() != nil && err != nil {
 			return tools.Result{}, interrupted
 		} else if err != nil {

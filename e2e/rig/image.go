@@ -51,7 +51,7 @@ func Image(t T, config ocispec.ImageConfig, layers ...[]byte) string {
 	}
 	version := specs.Versioned{SchemaVersion: 2}
 	manifest := ocispec.Manifest{Versioned: version, MediaType: ocispec.MediaTypeImageManifest}
-	image := ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH}, Config: config, RootFS: ocispec.RootFS{Type: "layers"}}
+	image := ocispec.Image{OS: "linux", Architecture: runtime.GOARCH, Config: config, RootFS: ocispec.RootFS{Type: "layers"}}
 	for _, layer := range layers {
 		added := blob(ocispec.MediaTypeImageLayer, layer)
 		manifest.Layers, image.RootFS.DiffIDs = append(manifest.Layers, added), append(image.RootFS.DiffIDs, added.Digest)

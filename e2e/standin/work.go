@@ -42,7 +42,7 @@ type item struct {
 }
 
 func (s *Service) newItemLocked(id string, session *Session) *item {
-	s.items[id] = &item{Work: Work{State: Stopped}, service: s, id: id, session: session}
+	s.items[id] = &item{State: Stopped, service: s, id: id, session: session}
 	return s.items[id]
 }
 

@@ -43,7 +43,7 @@ func networkWithWorker(t testing.TB) *network {
 
 func dnsQuery(t testing.TB, name string, kind dnsmessage.Type) []byte {
 	query, err := (&dnsmessage.Message{
-		Header:    dnsmessage.Header{ID: 7, RecursionDesired: true},
+		ID: 7, RecursionDesired: true,
 		Questions: []dnsmessage.Question{{Name: dnsmessage.MustNewName(name), Type: kind, Class: dnsmessage.ClassINET}},
 	}).Pack()
 	if err != nil {

@@ -27,8 +27,8 @@ func (d driver) State() (link.State, <-chan struct{}) {
 	changed := d.w.Changed() // first, so that no change falls between the two
 	status := d.w.Status()
 	state := link.State{
-		Status: link.Status{Capacity: status.Capacity, Awake: status.Awake, Room: status.Room, Reason: status.Reason, Draining: status.Draining},
-		Tools:  d.w.Tools(),
+		Capacity: status.Capacity, Awake: status.Awake, Room: status.Room, Reason: status.Reason, Draining: status.Draining,
+		Tools: d.w.Tools(),
 	}
 	for _, info := range d.own() {
 		state.Sessions = append(state.Sessions, info.ID)

@@ -48,8 +48,8 @@ func (w *writer) top() atom.Atom {
 
 // find returns the index of the innermost open block with that tag, or -1.
 func (w *writer) find(tag atom.Atom) int {
-	for i := len(w.blocks) - 1; i >= 0; i-- {
-		if w.blocks[i].tag == tag {
+	for i, open := range slices.Backward(w.blocks) {
+		if open.tag == tag {
 			return i
 		}
 	}

@@ -35,7 +35,7 @@ func NewServer(t testing.TB) http.Handler {
 		"-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock")
 	var s3 string
 	var held []net.Listener
-	for _, flag := range strings.Fields("master.port.grpc master.port volume.port.grpc volume.port filer.port.grpc filer.port s3.port.grpc s3.port") {
+	for flag := range strings.FieldsSeq("master.port.grpc master.port volume.port.grpc volume.port filer.port.grpc filer.port s3.port.grpc s3.port") {
 		free, err := net.Listen("tcp", "127.0.0.1:0")
 		if err != nil {
 			t.Fatal(err)
