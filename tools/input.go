@@ -2,29 +2,22 @@ package tools
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
-	"reflect"
+
+	"github.com/envworker/envworker/internal/strictjson"
 )
 
-// Decode parses a call's input into a struct. Its error names the field that is missing or mistyped.
+// Decode parses a call's input into a struct. Its error names the field that is missing, mistyped or given twice.
 func Decode[T any](input json.RawMessage, required ...string) (T, error) {
-	var value T
 	if len(input) == 0 {
 		input = json.RawMessage("{}")
 	}
-	err := json.Unmarshal(input, &value)
-	if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && mistyped.Field != "" {
-		return value, fmt.Errorf("invalid input: %s needs %s, not %s", mistyped.Field, jsonKind(mistyped.Type), mistyped.Value)
+	value, err := strictjson.Decode[T](input)
+	var fields map[string]*present
+	if err == nil && len(required) > 0 {
+		fields, err = strictjson.Decode[map[string]*present](input)
 	}
 	if err != nil {
-		return value, errors.New("invalid input: it must be a JSON object")
-	}
-	if len(required) == 0 {
-		return value, nil
-	}
-	var fields map[string]*present
-	if err := json.Unmarshal(input, &fields); err != nil {
 		return value, fmt.Errorf("invalid input: %w", err)
 	}
 	for _, name := range required {
@@ -39,18 +32,3 @@ func Decode[T any](input json.RawMessage, required ...string) (T, error) {
 type present struct{}
 
 func (*present) UnmarshalJSON([]byte) error { return nil }
-
-func jsonKind(t reflect.Type) string {
-	switch t.Kind() {
-	case reflect.String:
-		return "a string"
-	case reflect.Bool:
-		return "true or false"
-	case reflect.Slice, reflect.Array:
-		return "an array"
-	case reflect.Struct, reflect.Map:
-		return "an object"
-	default:
-		return "an integer"
-	}
-}

@@ -32,15 +32,21 @@ func TestDecodeNamesTheField(t *testing.T) {
 	for raw, want := range map[string]string{
 		``:                           "path is required",
 		`{"path":null}`:              "path is required",
-		`{"path":1}`:                 "path needs a string, not number",
-		`{"path":"a","range":["1"]}`: "range.0 needs an integer, not string",
+		`{"path":1}`:                 "path needs a string, not a number",
+		`{"path":{}}`:                "path needs a string, not an object",
+		`{"path":true}`:              "path needs a string, not true",
+		`{"PATH":"a"}`:               "path is required",
+		`{"path":"a","path":"b"}`:    "path is given twice",
+		`{"path":"a","range":[1.5]}`: "range.0 needs an integer, not 1.5",
+		`{"path":`:                   "not valid JSON",
+		`{"path":"a","range":["1"]}`: "range.0 needs an integer, not a string",
 		`[]`:                         "must be a JSON object",
 	} {
 		if _, err := Decode[input](json.RawMessage(raw), "path"); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", raw, err, want)
 		}
 	}
-	if got, err := Decode[input](json.RawMessage(`{"path":"","range":[1]}`), "path"); err != nil || len(got.Range) != 1 {
+	if got, err := Decode[input](json.RawMessage(`{"path":"\ud800","Path":"x","range":[1]}`), "path"); err != nil || got.Path != "\ufffd" || len(got.Range) != 1 {
 		t.Errorf("got %+v, %v", got, err)
 	}
 }

@@ -2,13 +2,13 @@ package audit
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/envworker/envworker/internal/printable"
+	"github.com/envworker/envworker/internal/strictjson"
 )
 
 // Readable returns the entry for a person at a terminal: one line that starts with the time, and below it any input,
@@ -48,11 +48,11 @@ func (e Entry) Readable(withSession bool) string {
 
 // readableInput gives a command as it was typed, and any other input as JSON.
 func (e Entry) readableInput() string {
-	var bash struct {
-		Command string
-		Restart bool
-	}
-	if e.Tool == "bash" && json.Unmarshal(e.Input, &bash) == nil && bash.Command != "" && !bash.Restart {
+	bash, err := strictjson.Decode[struct {
+		Command string `json:"command"`
+		Restart bool   `json:"restart"`
+	}](e.Input)
+	if e.Tool == "bash" && err == nil && bash.Command != "" && !bash.Restart {
 		return bash.Command
 	}
 	return string(e.Input) + e.InputStart

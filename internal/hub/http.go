@@ -4,13 +4,14 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	jsonv2 "encoding/json/v2"
 	"errors"
 	"io"
 	"net/http"
-	"reflect"
 	"strings"
 	"unicode/utf8"
 
+	"github.com/envworker/envworker/internal/strictjson"
 	"github.com/envworker/envworker/link"
 	"github.com/envworker/envworker/tools"
 )
@@ -76,33 +77,10 @@ func readJSON[T any](w http.ResponseWriter, r *http.Request) (T, error) {
 	if err != nil || len(bytes.TrimSpace(body)) == 0 {
 		return value, err
 	}
-	decoder := json.NewDecoder(bytes.NewReader(body))
-	decoder.DisallowUnknownFields()
-	err = decoder.Decode(&value)
-	mistyped, isMistyped := errors.AsType[*json.UnmarshalTypeError](err)
-	switch {
-	case isMistyped && mistyped.Field == "":
-		return value, link.Errorf(link.Invalid, "the body must be a JSON object")
-	case isMistyped:
-		return value, link.Errorf(link.Invalid, "%.200s: found a JSON %s where %s belongs", mistyped.Field, mistyped.Value, jsonKind(mistyped.Type))
-	case err != nil:
-		return value, link.Errorf(link.Invalid, "the body is not valid JSON for this request: %.300s", strings.TrimPrefix(err.Error(), "json: "))
-	case len(bytes.TrimSpace(body[decoder.InputOffset():])) > 0:
-		return value, link.Errorf(link.Invalid, "the body has more after its JSON object")
+	if value, err = strictjson.Decode[T](body, jsonv2.RejectUnknownMembers(true)); err != nil {
+		return value, link.Errorf(link.Invalid, "the body: %v", err)
 	}
 	return value, nil
-}
-
-// jsonKind names the types that request bodies have.
-func jsonKind(t reflect.Type) string {
-	switch t.Kind() {
-	case reflect.Map:
-		return "an object"
-	case reflect.Bool:
-		return "true or false"
-	default:
-		return "a string"
-	}
 }
 
 // answer writes body, unless there is an error to return.
