@@ -20,7 +20,7 @@ func Decode[T any](data []byte, options ...json.Options) (value T, err error) {
 		if errors.Is(err, jsontext.ErrDuplicateName) {
 			return value, fmt.Errorf("%s is given twice", path(syntax.JSONPointer))
 		}
-		return value, fmt.Errorf("it is not valid JSON: %.200v, at byte %d", syntax.Err, syntax.ByteOffset)
+		return value, fmt.Errorf("it is not valid JSON: %.200w, at byte %d", syntax.Err, syntax.ByteOffset)
 	}
 	meaning, ok := errors.AsType[*json.SemanticError](err)
 	switch {
