@@ -30,7 +30,7 @@ bench: linux build .cache/debian.tar | test-packages
 	go build -ldflags '-s -w' -o .cache/bench/ ./bench/...
 	@$(SUDO) env ENVWORKER_BIN="$(CURDIR)/bin" .cache/bench/bench $(ARGS)
 
-# The linter's cache names files by their full paths, so it cannot be shared with another clone.
+# A cache of its own keeps another clone's findings, which name files by their full paths, out of this one's.
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint-results
 lint:
 	go mod tidy -diff
