@@ -40,9 +40,6 @@ func (s *server) call(ctx context.Context, call tools.Call, caller Caller) tools
 		return tools.Errorf("%s did not run: %v.", call.Name, err)
 	}
 	arguments, err := t.schema.Restore(call.Input)
-	if err == nil && !json.Valid(arguments) {
-		err = errors.New("the input is not valid JSON")
-	}
 	if err != nil {
 		return tools.Errorf("%s did not run: %v.", call.Name, err)
 	}

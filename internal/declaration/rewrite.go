@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+
+	"github.com/envworker/envworker/internal/strictjson"
 )
 
 // maxSchemaBytes is some 30,000 tokens, which every request to the model would carry.
@@ -183,12 +185,13 @@ func (r Rewritten) Restore(input json.RawMessage) (json.RawMessage, error) {
 	if input[0] != '{' {
 		return nil, errors.New("the input must be a JSON object")
 	}
+	// Of a field that is given twice, the server could read another value than whoever confirmed the call.
+	arguments, err := strictjson.Decode[map[string]json.RawMessage](input)
+	if err != nil {
+		return nil, fmt.Errorf("invalid input: %w", err)
+	}
 	if len(r.Renamed) == 0 {
 		return input, nil
-	}
-	var arguments map[string]json.RawMessage
-	if err := json.Unmarshal(input, &arguments); err != nil {
-		return nil, fmt.Errorf("the input is not valid JSON: %w", err)
 	}
 	for name, original := range r.Renamed {
 		if value, ok := arguments[name]; ok {

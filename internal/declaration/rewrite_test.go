@@ -203,6 +203,16 @@ func TestWhatTheServerTakesIsStillAllowedAndRestored(t *testing.T) {
 	})
 }
 
+func TestAnInputThatGivesAFieldTwiceIsRefused(t *testing.T) {
+	for _, rewritten := range []Rewritten{{}, {Renamed: map[string]string{"a_b": "a b"}}} {
+		for input, want := range map[string]string{`{"id":1,"id":2}`: "id is given twice", `{"to":[{"id":1,"id":2}]}`: "to.0.id is given twice"} {
+			if restored, err := rewritten.Restore(json.RawMessage(input)); err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("%s: got %s, %v", input, restored, err)
+			}
+		}
+	}
+}
+
 func TestCompare(t *testing.T) {
 	offered := []tools.Definition{{Name: "t", Description: "d", InputSchema: []byte(`{"type":"object","properties":{},"minProperties":1}`)}}
 	for _, c := range []struct {
