@@ -84,6 +84,9 @@ func (h *history) apply(e *event, ours bool) {
 			u.unconfirmed, h.blocked = u.unconfirmed && e.Result != "allow", false
 		}
 	case "user.tool_result", "user.custom_tool_result":
+		if u := h.open[e.CustomUse]; u != nil {
+			u.interrupt() // if it still runs, the service has closed it
+		}
 		h.answer(e.ToolUse + e.CustomUse)
 	case "agent.tool_result":
 		if u := h.open[e.ToolUse]; u != nil {
