@@ -64,4 +64,10 @@ func TestExampleAgentAgainstAScriptedModel(t *testing.T) {
 	if output, code := rig.Run(t, agent); code != 0 || !strings.HasSuffix(output, "It is 42.\n") || int(turns.Load()) != len(script) {
 		t.Errorf("after %d turns the exit code is %d:\n%s", turns.Load(), code, output)
 	}
+
+	refused := exec.Command(binary, "Do", "sums")
+	refused.Env = append(agent.Env, "ENVWORKER_API_TOKEN=wrong")
+	if output, code := rig.Run(t, refused); code != 1 || !strings.HasPrefix(output, "agent: POST /v1/sessions: 401") {
+		t.Errorf("with a wrong token the exit code is %d:\n%s", code, output)
+	}
 }

@@ -49,7 +49,7 @@ func hub(ctx context.Context, method, path string, body, reply any) error {
 		return answer, err
 	}, backoff.WithMaxTries(maxTries), backoff.WithMaxElapsedTime(0))
 	if err != nil {
-		return err
+		return backoff.LastError(err)
 	}
 	return json.Unmarshal(answer, reply)
 }
