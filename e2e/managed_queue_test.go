@@ -72,7 +72,7 @@ func TestManagedQueue(t *testing.T) {
 	cases := managedCases{
 		"polls only with room, and stops no item early": managedPollsOnlyWithRoom,
 		"a turn that waits for others takes no room":    managedWaitingTakesNoRoom,
-		"leaves a new turn to the item's new holder":    managedLeavesMovedTurn,
+		"leaves new calls to the item's new holder":     managedLeavesMovedItem,
 		"slows down at a rate limit":                    managedSlowsDown,
 		"heartbeats outlast a slow start":               managedHeartbeatsOutlastSlowStart,
 		"resumes items that are never queued again":     managedResumesAfterKill,
@@ -137,16 +137,34 @@ func managedWaitingTakesNoRoom(t *testing.T, _ *managedRig) {
 	asking.gives(gated, "shell")
 }
 
-func managedLeavesMovedTurn(t *testing.T, _ *managedRig) {
+func managedLeavesMovedItem(t *testing.T, _ *managedRig) {
 	m := newManagedRig(t, standin.Options{LeaseSeconds: 300}, managedNoPool)
 	m.worker.Start()
-	for _, endTurn := range []func(*standin.Session){(*standin.Session).EndTurn, (*standin.Session).Interrupt} {
+	const command = "echo x >> runs"
+	for _, move := range []func(*managedSession) *standin.Call{
+		func(s *managedSession) *standin.Call {
+			s.EndTurn()
+			s.StealLease()
+			return s.bash(command)
+		},
+		func(s *managedSession) *standin.Call {
+			s.StealLease()
+			s.Emit("user.message", nil)
+			return s.bash(command)
+		},
+		func(s *managedSession) *standin.Call {
+			call := s.Start(standin.Use{Name: "bash", Input: rig.Input{"command": command}, Permission: "ask"})
+			s.StealLease()
+			call.Confirm(true)
+			return call
+		},
+	} {
 		s := m.session(t, standin.Spec{})
-		s.expect("echo x >> runs", tools.NoOutput)
-		endTurn(s.Session)
-		s.StealLease()
-		call := s.bash("echo x >> runs")
-		m.worker.Await(`gave up a work item" session=` + s.ID)
+		s.expect(command, tools.NoOutput)
+		call := move(s)
+		if m.worker.Await(`gave up a work item" session=` + s.ID); !call.Open() {
+			t.Fatal("the worker answered a call of an item that it had lost")
+		}
 		call.Answer(tools.Errorf("from the other worker"))
 		s.EndTurn()
 		s.Queue()

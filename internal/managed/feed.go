@@ -159,8 +159,10 @@ func (f *feed) translateLocked(raw []byte, live bool) []byte {
 	} else if !live {
 		f.plain = nil
 	}
-	// If the item has been stopped from outside, this turn has queued it again, and another worker would run its calls too.
-	if f.history.inTurn && !wasInTurn && isClosed(f.attached) {
+	// If the item has been stopped from outside, the user's input has queued it again, and another worker would run its
+	// calls too.
+	midTurnInput := live && wasInTurn && (e.Type == "user.message" || e.Type == "user.tool_confirmation")
+	if (midTurnInput || f.history.inTurn && !wasInTurn) && isClosed(f.attached) {
 		f.item.lease.check()
 	}
 	if e.Type == "session.updated" && e.Agent != nil {

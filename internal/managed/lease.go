@@ -21,7 +21,7 @@ const (
 	maxBeatInterval = 30 * time.Second
 	beatsPerLease   = 3
 	claimSyncDelay  = 50 * time.Millisecond // lets a new session's first call have the disk
-	maxCheckWait    = 2 * time.Second       // after which calls go by the lease's clock alone
+	maxCheckWait    = 5 * time.Second       // after which calls go by the lease's clock alone
 )
 
 var errLeaseLost = errors.New("the lease is lost")
