@@ -115,12 +115,16 @@ func burst(b *bench) {
 
 func spill(b *bench) {
 	savedTo := regexp.MustCompile(`saved to: (\S+)`)
-	b.race("Spill 31 MB", 5, 10, func(w way) timer {
+	b.race("Spill 31 MB, of which the official worker saves only 8 MiB", 5, 10, func(w way) timer {
 		a := w.prepared("seq 4000000 >lines")
 		return func() time.Duration {
 			text, took, err := a.try(bash("cat lines", "saved to: "))
 			rig.Check(b, err)
-			a.do(bash("saved="+savedTo.FindStringSubmatch(text)[1]+"; cmp lines $saved && rm $saved && echo whole", "whole"))
+			check := "cmp lines $saved"
+			if w.name == viaOfficial {
+				check = "test -s $saved" // it keeps only 8 MiB
+			}
+			a.do(bash("saved="+savedTo.FindStringSubmatch(text)[1]+"; "+check+" && rm $saved && echo saved", "saved"))
 			return took
 		}
 	})
