@@ -8,6 +8,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -66,7 +67,7 @@ func TestExampleAgentAgainstAScriptedModel(t *testing.T) {
 	}
 
 	refused := exec.Command(binary, "Do", "sums")
-	refused.Env = append(agent.Env, "ENVWORKER_API_TOKEN=wrong")
+	refused.Env = slices.Concat(agent.Env, []string{"ENVWORKER_API_TOKEN=wrong"})
 	if output, code := rig.Run(t, refused); code != 1 || !strings.HasPrefix(output, "agent: POST /v1/sessions: 401") {
 		t.Errorf("with a wrong token the exit code is %d:\n%s", code, output)
 	}
