@@ -233,6 +233,7 @@ func managedResumesAfterKill(t *testing.T, _ *managedRig) {
 	managedHolds(t, notes, map[string]string{"/new": "1"})
 	unposted.gives(unpostedCall, "stored")
 	acked.gives(ackedCall, "first")
+	interrupted.await(standin.Stopped) // this service would not queue a message that crossed the stop
 	for _, s := range []*managedSession{running, unposted, interrupted} {
 		s.expect("cat runs", "x")
 	}

@@ -126,7 +126,8 @@ func TestOperateShell(t *testing.T) {
 			s.Must(`echo from the agent >note; cd /; PRIVATE=1`)
 			terminal := operateShell(t, w, s.ID)
 			terminal.enter(`echo "$(id -un) $TERM $(stty size) [$PRIVATE] $(<note)"`+"\r", user+` vt100 30 200 \[\] from the agent`)
-			terminal.enter(`bash -c 'trap "stty size" WINCH; echo wait$?; while sleep 0.02; do :; done'`+"\r", `wait0`)
+			// Without its trap, bash drops an interrupt that comes just as sleep ends.
+			terminal.enter(`bash -c 'trap exit INT; trap "stty size" WINCH; echo wait$?; while sleep 0.02; do :; done'`+"\r", `wait0`)
 			rig.Check(t, pty.Setsize(terminal.keyboard, &pty.Winsize{Rows: 41, Cols: 133}))
 			terminal.Await(`41 133`)
 			s.Expect(`echo the agent goes on`, "the agent goes on")
