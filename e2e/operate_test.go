@@ -132,8 +132,8 @@ func TestOperateShell(t *testing.T) {
 			terminal.Await(`41 133`)
 			s.Expect(`echo the agent goes on`, "the agent goes on")
 			terminal.enter("\x03", `(?s)\^C.*[#$] `)
-			terminal.enter("echo é >typed; exit 7\r", `exit 7`)
-			terminal.wantEnd(t, 7, "exit")
+			terminal.enter("echo é >typed; exit 7\r", "") // the screen can lag behind the exit
+			terminal.wantEnd(t, 7, "exit 7")
 			s.Expect(`cat /workspace/typed; pwd`, "é\n/")
 
 			piped := w.Command("shell", s.ID, "--", "sh", "-c", `echo "$1 $(wc -c)"`, "sh", "$HOME *")
