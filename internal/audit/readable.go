@@ -48,12 +48,14 @@ func (e Entry) Readable(withSession bool) string {
 
 // readableInput gives a command as it was typed, and any other input as JSON.
 func (e Entry) readableInput() string {
-	bash, err := strictjson.Decode[struct {
+	type bashInput struct {
 		Command string `json:"command"`
 		Restart bool   `json:"restart"`
-	}](e.Input)
-	if e.Tool == "bash" && err == nil && bash.Command != "" && !bash.Restart {
-		return bash.Command
+	}
+	if e.Tool == "bash" {
+		if bash, err := strictjson.Decode[bashInput](e.Input); err == nil && bash.Command != "" && !bash.Restart {
+			return bash.Command
+		}
 	}
 	return string(e.Input) + e.InputStart
 }
