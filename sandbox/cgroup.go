@@ -185,14 +185,15 @@ func (c cgroup) processes() []int {
 	return pids
 }
 
-// kill returns once the group has no process.
+// kill returns once the group has no process. It freezes them first, so that none sees another die and acts on that.
 func (c cgroup) kill(ctx context.Context) error {
+	_ = c.setFrozen(true) // the group may be gone
 	return await(ctx, func() bool {
 		pids := c.processes()
 		for _, pid := range pids {
 			_ = unix.Kill(pid, unix.SIGKILL) // it may have ended
 		}
-		_ = c.setFrozen(false) // on v1 a frozen process cannot die; the group may be gone
+		_ = c.setFrozen(false) // on v1 a frozen process cannot die
 		return len(pids) == 0
 	})
 }

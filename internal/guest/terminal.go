@@ -37,7 +37,11 @@ func (g *guest) terminal(ctx context.Context, spec *guestwire.Terminal, stream *
 	for {
 		n, err := terminal.Read(buffer)
 		if err != nil || guestwire.WriteFrame(stream, guestwire.Screen{}, buffer[:n]) != nil {
-			return guestwire.WriteFrame(stream, guestwire.Screen{ExitCode: new(terminal.Close())}, nil)
+			code := terminal.Close()
+			if ctx.Err() != nil { // the code comes of our own hang-up
+				return ctx.Err()
+			}
+			return guestwire.WriteFrame(stream, guestwire.Screen{ExitCode: &code}, nil)
 		}
 	}
 }

@@ -144,6 +144,22 @@ func TestStreamThatIsCutOrFailsIsNotTakenForWhole(t *testing.T) {
 	}
 }
 
+func TestJobThatFailsAsItsGuestIsClosedSaysThatTheSandboxEnded(t *testing.T) {
+	c, dial := listenForSelf(t, os.Getpid())
+	control := dial(Hello{Version: Version, Kind: Control})
+	go func() {
+		request, _, _ := ReadFrame[Request](control)
+		dial(Hello{Version: Version, Kind: Work, Seq: request.Seq})
+	}()
+	<-c.Connected()
+	if err := c.Do(t.Context(), Job{}, func(*Stream) error {
+		c.Close()
+		return PeerError("context canceled")
+	}); !errors.Is(err, ErrGone) {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestGuestThatStallsOrIgnoresACancelIsNotWaitedFor(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newClient()

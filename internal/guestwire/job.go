@@ -1,6 +1,7 @@
 package guestwire
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -91,11 +92,10 @@ func (c *Client) Do(ctx context.Context, job Job, talk func(*Stream) error) erro
 	case conn := <-dialled:
 		defer conn.Close()
 		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-		err := talk(NewStream(conn))
-		if err != nil && ctx.Err() != nil {
-			return context.Cause(ctx)
+		if err := talk(NewStream(conn)); err != nil {
+			return cmp.Or(c.Err(), context.Cause(ctx), err) // ctx lags behind c
 		}
-		return err
+		return nil
 	case <-dialling.Done():
 		return context.Cause(dialling)
 	}
