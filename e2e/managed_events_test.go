@@ -197,6 +197,11 @@ mcp_servers: {desk: {url: %q}}
 				t.Error("the worker warned of a tool that the service runs")
 			}
 		},
+		"a call to a built-in tool that is lacking is reported, even if it is the first": func(t *testing.T, m *managedRig) {
+			s := m.session(t, standin.Spec{})
+			s.Start(standin.Use{Name: "repl"})
+			m.worker.Await(`agent_toolset_20260401" session=` + s.ID + ` tool=repl`)
+		},
 		"stale and missing declarations are reported": func(t *testing.T, m *managedRig) {
 			schema := json.RawMessage(managedEchoSchema)
 			s := m.session(t, standin.Spec{CustomTools: []tools.Definition{{Name: "desk_echo", InputSchema: schema}, {Name: "desk_gone", InputSchema: schema}}})

@@ -33,6 +33,7 @@ type feed struct {
 	session  snapshot
 	atAttach map[string]time.Time // history.runnable when attached was closed
 	busy     bool                 // as last told to the item
+	warned   bool                 // of a built-in tool that we lack
 	plain    *use                 // a call from the stream that was plainly due, until caughtUp
 	stream   *stream              // the newest one
 	patience time.Duration        // how long the stream may stay silent
@@ -149,7 +150,8 @@ func (f *feed) translateLocked(raw []byte, live bool) []byte {
 	_ = json.Unmarshal(raw, &e)
 	ours := f.history.open[e.ID] != nil ||
 		e.isCall() && e.isCustomCall() != tools.IsSandboxed(e.Name) && f.item.worker.Serves(e.Name)
-	if live && e.Type == "agent.tool_use" && !ours && !strings.HasPrefix(e.Name, "web_") {
+	if !f.warned && e.Type == "agent.tool_use" && !ours && !strings.HasPrefix(e.Name, "web_") {
+		f.warned = true
 		f.item.log.Warn("the agent called a built-in tool that this worker lacks, and the session may wait for ever: "+
 			"give the agent the toolset agent_toolset_20260401", "tool", fmt.Sprintf("%.200s", e.Name))
 	}
