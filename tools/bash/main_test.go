@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"os/signal"
 	"runtime"
 	"syscall"
 	"testing"
@@ -27,6 +28,8 @@ func TestMain(m *testing.M) {
 			return
 		}
 	case os.Getpid() == 1:
+		// As in the guest: under nohup or in the background these are ignored, which would pass to the children.
+		signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT)
 		err = unix.Mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
 	case os.Getppid() != 1: // process 1 starts the fuzzer's workers
 		err = errors.New(isolatedVariable + " is set outside it")
