@@ -110,7 +110,6 @@ func (s *service) run(ctx context.Context) error {
 	s.log.Info("ready")
 
 	<-serving.Done()
-	s.log.Info("draining")
 	// However long the drain is set to be, systemd waits for it, and for the last results to be delivered.
 	patience := time.Duration(s.drain.Load()) + time.Minute
 	_, _ = daemon.SdNotify(false, fmt.Sprintf("%s\nEXTEND_TIMEOUT_USEC=%d", daemon.SdNotifyStopping, patience.Microseconds()))

@@ -194,6 +194,7 @@ func (w *Worker) Drain(ctx context.Context) {
 	for _, s := range w.allSessions() {
 		s.cancelAll(ErrDraining, func(r *run) bool { return !r.started })
 	}
+	w.log.Info("draining") // only now, so that no call starts after this line
 	for cancelled := false; ; time.Sleep(5 * time.Millisecond) {
 		w.mu.Lock()
 		calls := w.calls
