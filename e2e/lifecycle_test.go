@@ -86,6 +86,19 @@ func TestBuildCarriesOnBetweenTurnsUpToALimit(t *testing.T) {
 	rig.Contains(t, building.Must("touch stop; wait; ls built"), "were paused after 500ms", "built")
 }
 
+// Its limit leaves it as little CPU time as a crowded host would.
+func TestBuildThatIsShortOfCPUIsNotTakenForIdle(t *testing.T) {
+	t.Parallel()
+	stack := rig.NewStack(t, "sandbox: {warm: 0}\nprofiles: {starved: {cpus: 0.01}}\nlifecycle: {freeze_after: 200ms}")
+	building, idle := stack.Session(t, "envworker.profile", "starved"), stack.Session(t)
+	building.Must("while :; do :; done &")
+	idle.Must("sleep 1")
+	awaitState(t, stack, idle, "frozen")
+	if state := stateOf(t, stack, building); state != "running" {
+		t.Errorf("the build is %s", state)
+	}
+}
+
 func TestAtCapacityIdleSessionsMakeRoomAndOthersWait(t *testing.T) {
 	t.Parallel()
 	stack := rig.NewStack(t, "max_sessions: 2\nsandbox: {warm: 0, cpus: 0.3}")

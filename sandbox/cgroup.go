@@ -174,8 +174,22 @@ func (c cgroup) frozen() bool {
 	return bytes.HasPrefix(state, []byte("F")) || bytes.HasPrefix(state, []byte("1"))
 }
 
-func (c cgroup) processes() []int {
-	list, _ := os.ReadFile(filepath.Join(filepath.Dir(c.file("pids.max", "pids.max")), "cgroup.procs"))
+func (c cgroup) processes() []int { return c.members("cgroup.procs") }
+
+// runnable reports whether a thread runs, or waits for a CPU or a disk.
+func (c cgroup) runnable() bool {
+	threads := "tasks"
+	if unified() {
+		threads = "cgroup.threads"
+	}
+	return slices.ContainsFunc(c.members(threads), func(id int) bool {
+		status, _ := os.ReadFile(filepath.Join("/proc", strconv.Itoa(id), "status")) // it may have ended
+		return bytes.Contains(status, []byte("\nState:\tR")) || bytes.Contains(status, []byte("\nState:\tD"))
+	})
+}
+
+func (c cgroup) members(file string) []int {
+	list, _ := os.ReadFile(filepath.Join(filepath.Dir(c.file("pids.max", "pids.max")), file))
 	var pids []int
 	for field := range strings.FieldsSeq(string(list)) {
 		if pid, _ := strconv.Atoi(field); pid > 0 { // 0 is one in another PID namespace

@@ -182,6 +182,9 @@ func (s *Sandbox) Frozen() bool { return s.cgroup.frozen() }
 // CPUTime is how long its processes have run.
 func (s *Sandbox) CPUTime() time.Duration { return time.Duration(s.cpuTime.read()) }
 
+// Runnable reports whether one of its threads runs, or waits for a CPU or a disk.
+func (s *Sandbox) Runnable() bool { return s.cgroup.runnable() }
+
 // MemoryUsed leaves out the page cache.
 func (s *Sandbox) MemoryUsed() int64 { return s.cgroup.memory() }
 

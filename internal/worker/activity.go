@@ -46,10 +46,12 @@ func (s *Session) observeLocked(now time.Time) {
 	latest := sample{at: now, cpu: s.box.CPUTime(), traffic: s.box.network.traffic()}
 	if !s.sample.at.IsZero() {
 		wasIdle := s.judged && !s.working
-		if s.judged, s.working = true, s.sample.worked(latest); s.working {
-			s.active, s.bare = now, false
-		} else if !wasIdle {
+		if s.judged, s.working = true, s.sample.worked(latest); !s.working && !wasIdle {
 			s.bare = s.box.Processes() <= bareProcesses
+			s.working = !s.bare && s.box.Runnable() // on a crowded host, a build can get next to no CPU time
+		}
+		if s.working {
+			s.active, s.bare = now, false
 		}
 		s.recountLocked()
 	}
