@@ -26,6 +26,8 @@ import (
 	"testing/fstest"
 
 	"golang.org/x/crypto/ssh"
+
+	"github.com/envworker/envworker/e2e/rig"
 )
 
 // The servers that sandboxes reach in the network tests. All are on loopback, and know nothing of the worker.
@@ -194,9 +196,8 @@ func networkPostgres(t *testing.T) string {
 		return command
 	}
 	networkRun(t, command("initdb", "--no-sync", "--no-locale", "--auth=trust", "--username=agent"))
-	free := networkMust(net.Listen("tcp4", "127.0.0.1:0"))(t)
-	free.Close()
-	server := command("postgres", "-F", "-h", "127.0.0.1", "-p", networkPort(free), "-k", "")
+	_, port, _ := net.SplitHostPort(rig.FreeAddress(t))
+	server := command("postgres", "-F", "-h", "127.0.0.1", "-p", port, "-k", "")
 	if err := server.Start(); err != nil {
 		t.Fatal(err)
 	}
@@ -204,7 +205,7 @@ func networkPostgres(t *testing.T) string {
 		_ = server.Process.Signal(syscall.SIGQUIT)
 		_ = server.Wait()
 	})
-	return networkPort(free)
+	return port
 }
 
 // networkProxy is an upstream proxy with a password. Wherever a CONNECT is for, it leads to one server.

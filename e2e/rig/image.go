@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -15,6 +14,7 @@ import (
 	"github.com/opencontainers/image-spec/specs-go"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/crypto/bcrypt"
+	"golang.org/x/sys/unix"
 	"oras.land/oras-go/v2"
 	"oras.land/oras-go/v2/content/oci"
 	"oras.land/oras-go/v2/registry/remote"
@@ -71,13 +71,18 @@ func encode[V any](t T, value V) []byte {
 	return data
 }
 
-// FreeAddress returns a loopback address that nothing listens on now.
+// FreeAddress returns a loopback address that nothing listens on. The port stays bound until the test ends, so the
+// kernel gives it to nobody else, but a server that sets SO_REUSEADDR, as Go's do, can listen there.
 func FreeAddress(t T) string {
 	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	Check(t, err)
-	defer listener.Close()
-	return listener.Addr().String()
+	t.Cleanup(func() { _ = unix.Close(fd) })
+	Check(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
+	Check(t, unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
+	bound, err := unix.Getsockname(fd)
+	Check(t, err)
+	return fmt.Sprint("127.0.0.1:", bound.(*unix.SockaddrInet4).Port)
 }
 
 // Registry is Debian's docker-registry on a loopback port. It needs a password.

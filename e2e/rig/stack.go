@@ -25,7 +25,7 @@ type Hub struct {
 // NewHub starts a hub.
 func NewHub(t T) *Hub {
 	t.Helper()
-	h := &Hub{URL: "http://127.0.0.1:0", APIToken: rand.Text(), LinkToken: rand.Text(), t: t}
+	h := &Hub{URL: "http://" + FreeAddress(t), APIToken: rand.Text(), LinkToken: rand.Text(), t: t}
 	h.Start()
 	var err error
 	h.Client, err = hub.NewClient(hub.ClientConfig{URL: h.URL, Token: h.APIToken})
@@ -39,7 +39,7 @@ func (h *Hub) Start() {
 	h.t.Helper()
 	env := []string{"ENVWORKER_API_TOKEN=" + h.APIToken, "ENVWORKER_LINK_TOKEN=" + h.LinkToken}
 	h.Process = Start(h.t, Command(h.t, env, "hub", "--listen", strings.TrimPrefix(h.URL, "http://")))
-	h.URL = h.Await(`url=(\S+)\n`)[1]
+	h.Await("hub listening")
 }
 
 // Env has the variables with which a worker or a client finds the hub.
