@@ -175,7 +175,8 @@ func TestHubCopiesFilesAndSurvivesAnImageWithoutBash(t *testing.T) {
 	files := tar.NewWriter(&layer)
 	rig.Check(t, files.WriteHeader(&tar.Header{Name: "nothing", Mode: 0o644}))
 	rig.Check(t, files.Close())
-	stack, ctx := rig.NewStack(t, "lifecycle: {freeze_after: 100ms, stop_after: 200ms}\nsandbox: {warm: 0, disk: 128MiB}\n"+
+	const config = "sandbox: {warm: 0, disk: 128MiB}\n"
+	stack, ctx := rig.NewStack(t, config+"lifecycle: {freeze_after: 100ms, stop_after: 200ms}\n"+
 		"profiles: {bare: {image: "+rig.Image(t, ocispec.ImageConfig{}, layer.Bytes())+"}}"), t.Context()
 	if result := stack.Session(t, "envworker.profile", "bare").Bash("true"); !result.IsError || !strings.Contains(result.Text(), "/bin/bash") {
 		t.Errorf("an image without bash gave %+v", result)
@@ -187,10 +188,8 @@ func TestHubCopiesFilesAndSurvivesAnImageWithoutBash(t *testing.T) {
 	sent, back := sha256.New(), sha256.New()
 	rig.Check(t, s.PutFile(ctx, io.TeeReader(content(size), sent), size, "in/é data"))
 	rig.Contains(t, s.Must("sha256sum in/*; ln -s /etc/hostname link; cp /bin/true in/run"), fmt.Sprintf("%x", sent.Sum(nil)))
-	rig.Eventually(t, "the session to stop", func() bool {
-		all, _ := stack.Hub.Client.Sessions(ctx)
-		return slices.ContainsFunc(all, func(info link.SessionInfo) bool { return info.ID == s.ID && info.State == "stopped" })
-	})
+	awaitState(t, stack, s, "stopped")
+	reload(t, stack, config) // a later stop would add its note to a result
 	if rig.Check(t, s.GetFile(ctx, back, "/workspace/in/é data")); !bytes.Equal(sent.Sum(nil), back.Sum(nil)) {
 		t.Error("the file came back changed")
 	}

@@ -53,14 +53,14 @@ func TestImageFromARegistryThatNeedsAPassword(t *testing.T) {
 	rig.Contains(t, refusedAtStart(t, sandbox), registry.Host, "registries")
 
 	config := sandbox + fmt.Sprintf("registries: {%q: {username: %s, password: {env: PASSWORD}}}\n", registry.Host, registry.Username)
-	stack := rig.NewStack(t, config+"lifecycle: {stop_after: 300ms}", "PASSWORD="+registry.Password)
+	stack := rig.NewStack(t, config, "PASSWORD="+registry.Password)
 	rig.Contains(t, stack.Worker.Output(), "pull progress")
 	old := stack.Session(t)
 	writeRunRead(t, old)
 
 	// The tag moves. A kept session stays with the image that its files were made on.
 	registry.Push(rig.Image(t, ocispec.ImageConfig{}, debian, layerWith(t, "edition", "second")), "agents/debian")
-	awaitState(t, stack, old, "stopped")
+	killSandboxes(t, stack)
 	if !stack.Worker.Reload(config) {
 		t.Fatal("the reload failed")
 	}

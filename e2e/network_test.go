@@ -271,8 +271,9 @@ except ConnectionError:
 func TestNetworkThroughReloadsAndRestarts(t *testing.T) {
 	t.Parallel()
 	w := newNetworkWorld(t)
+	freezeAfter := "500ms"
 	config := func(allow, more string) string {
-		return `sandbox: {warm: 0, env: $PORTS, network: {hosts: $PINS, allow: [` + allow + `]` + more + "}}\nlifecycle: {freeze_after: 500ms}\n"
+		return `sandbox: {warm: 0, env: $PORTS, network: {hosts: $PINS, allow: [` + allow + `]` + more + "}}\nlifecycle: {freeze_after: " + freezeAfter + "}\n"
 	}
 	reload := func(allow, more string) {
 		if !w.Worker.Reload(w.expand(config(allow, more))) {
@@ -287,6 +288,7 @@ func TestNetworkThroughReloadsAndRestarts(t *testing.T) {
 	reload(rules, ", ca_file: $CA")
 	networkRefused(t, s, `cat <&6`, "Connection reset", w.expand("db.example.com:$ECHO is blocked"))
 	s.Expect(`ask 5; curl -fsS --cacert `+egress.BundlePath+` https://wiki.example.com:$HTTPS`, "hi\nthis is wiki.example.com")
+	freezeAfter = "1h" // the job below must run while there is no worker to thaw it
 	reload(rules, "")
 	networkRefused(t, s, `curl -fsS --cacert `+egress.BundlePath+` https://wiki.example.com:$HTTPS`, "curl: (60)")
 
