@@ -35,17 +35,17 @@ func killOwn(t *testing.T, stack *rig.Stack, name string) {
 	})
 }
 
-// killSandboxes returns once the worker has noticed.
+// killSandboxes returns once the worker has noticed. It asks for the sessions, since the hub's count of those awake lags.
 func killSandboxes(t *testing.T, stack *rig.Stack) {
 	t.Helper()
 	killOwn(t, stack, "/guest")
 	rig.Eventually(t, "the worker to notice", func() bool {
-		workers, _ := stack.Hub.Client.Workers(t.Context())
-		return len(workers) == 1 && workers[0].Awake == 0
+		sessions, _ := stack.Hub.Client.Sessions(t.Context())
+		return len(sessions) > 0 && !slices.ContainsFunc(sessions, func(info link.SessionInfo) bool { return info.State != "stopped" })
 	})
 }
 
-const untilGo = "echo x >>count; until [[ -e go ]]; do sleep 0.01; done; echo finished"
+const untilGo = "echo x >>count; touch begun; until [[ -e go ]]; do sleep 0.01; done; echo finished"
 
 func TestKilledOrUpgradedWorkerTakesItsSandboxesBack(t *testing.T) {
 	t.Parallel()
@@ -54,7 +54,7 @@ func TestKilledOrUpgradedWorkerTakesItsSandboxesBack(t *testing.T) {
 	frozen.Must("V=kept; sleep 600 >/dev/null & job=$!")
 	answered := busy.Begin(rig.BashCall("answered", "echo $RANDOM$RANDOM"))().Text()
 	inFlight := busy.Begin(rig.BashCall("in-flight", untilGo))
-	busy.AwaitFile("count")
+	busy.AwaitFile("begun")
 	awaitState(t, stack, frozen, "frozen")
 
 	// Bytes after the end of a program change its version, and nothing else.
@@ -114,11 +114,11 @@ func TestDeathOfContainerdAShimOrAGuest(t *testing.T) {
 	for i, victim := range []string{"/guest", "envworker-shim"} {
 		call := rig.BashCall(fmt.Sprint("cut", i), untilGo)
 		inFlight := s.Begin(call)
-		s.AwaitFile("count")
+		s.AwaitFile("begun")
 		killOwn(t, stack, victim)
 		wantFailure(t, inFlight(), "may have run in part", "Files are kept", "variables")
 		wantFailure(t, s.Begin(call)(), "may have run in part")
-		s.Expect("cat f count; rm count; echo ${V-gone}", "file\nx\ngone")
+		s.Expect("cat f count; rm count begun; echo ${V-gone}", "file\nx\ngone")
 	}
 }
 
@@ -128,7 +128,7 @@ func TestFilesOutlastAReboot(t *testing.T) {
 	w, s := stack.Worker, stack.Session(t)
 	s.Must("echo file >f")
 	inFlight := s.Begin(rig.BashCall("cut", untilGo))
-	s.AwaitFile("count")
+	s.AwaitFile("begun")
 
 	// A reboot ends every process, empties /run and changes the boot's ID.
 	w.Kill()
@@ -150,10 +150,11 @@ func TestRunningCallIsOnDiskIfTheHostCrashes(t *testing.T) {
 	stack, _ := onSmallDisk(t, "sandbox: {warm: 0}")
 	s := stack.Session(t)
 	inFlight := s.Begin(rig.BashCall("cut", untilGo))
-	s.AwaitFile("count")
+	s.AwaitFile("begun")
 
 	var journal string
-	for try := 0; try < 10 && !strings.Contains(journal, `"cut"`); try++ {
+	// The kernel would write it by itself after 30 seconds.
+	for began := time.Now(); time.Since(began) < 20*time.Second && !strings.Contains(journal, `"cut"`); {
 		time.Sleep(500 * time.Millisecond)
 		journal = journalAfterCrash(t, stack.Worker, s.ID)
 	}
@@ -236,7 +237,7 @@ func TestDrainGivesCallsTimeAndLeavesTheSandboxes(t *testing.T) {
 	w, quick, slow := stack.Worker, stack.Session(t), stack.Session(t)
 	quick.Must("V=kept")
 	overdue := slow.Begin(rig.BashCall("", "echo so far; "+untilGo))
-	slow.AwaitFile("count")
+	slow.AwaitFile("begun")
 	inTime := quick.Begin(rig.BashCall("", "touch begun; sleep 1; echo finished"))
 	quick.AwaitFile("begun")
 	w.Signal(syscall.SIGTERM)
@@ -259,9 +260,9 @@ func TestDrainGivesCallsTimeAndLeavesTheSandboxes(t *testing.T) {
 	}
 
 	// A second signal does not wait, and loses nothing.
-	slow.Must("rm count")
+	slow.Must("rm count begun")
 	inFlight := slow.Begin(rig.BashCall("", untilGo))
-	slow.AwaitFile("count")
+	slow.AwaitFile("begun")
 	w.Signal(syscall.SIGTERM)
 	w.Await("draining")
 	w.Stop()

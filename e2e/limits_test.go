@@ -72,7 +72,7 @@ func TestDiskLimitHoldsOnEveryWritablePath(t *testing.T) {
 func TestCPULimit(t *testing.T) {
 	t.Parallel()
 	s := rig.NewStack(t, "sandbox: {warm: 0, cpus: 0.2}").Session(t)
-	share, err := strconv.ParseFloat(s.Must(`TIMEFORMAT=%P; time (for i in 1 2 3 4; do (while ((SECONDS < 3)); do :; done) & done; wait)`), 64)
+	share, err := strconv.ParseFloat(s.Must(`TIMEFORMAT=%P; SECONDS=0; time (for i in 1 2 3 4; do (while ((SECONDS < 3)); do :; done) & done; wait)`), 64)
 	if err != nil || share > 30 {
 		t.Errorf("four busy loops got %v%% of a core: %v", share, err)
 	}
@@ -133,6 +133,7 @@ func TestLowHostDiskPausesWritersAndLosesNothing(t *testing.T) {
 	awaitNoRoom(t, stack, "disk_reserve")
 
 	makeRoom()
+	writer.Must("true")     // it is thawed in the background
 	killSandboxes(t, stack) // so that the files are read from the host's disk
 	rig.Contains(t, writer.Must("for i in $(<confirmed); do "+chunk+" | cmp - $i || exit; done; echo whole; test $i -gt 5"), "whole")
 	writeRunRead(t, stack.Session(t))

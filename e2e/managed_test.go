@@ -129,7 +129,7 @@ func (s *managedSession) expect(command, want string) {
 func (s *managedSession) running(then string) *standin.Call {
 	s.t.Helper()
 	call := s.bash("echo x >> runs; until [ -e go ]; do sleep 0.05; done; " + then)
-	s.gives(s.beside("until [ -e runs ]; do sleep 0.02; done"), tools.NoOutput)
+	s.gives(s.beside("until [ -s runs ]; do sleep 0.02; done"), tools.NoOutput)
 	return call
 }
 

@@ -131,9 +131,9 @@ func TestSpillOfThreeHundredMegabytesTakesLittleMemory(t *testing.T) {
 func TestCallRunsOnceAndCanBeCancelled(t *testing.T) {
 	t.Parallel()
 	s := rig.Shared().Session(t)
-	call := rig.BashCall("once", "echo x >> count; echo begun; sleep 600")
+	call := rig.BashCall("once", "echo x >> count; touch begun; sleep 600")
 	first, second := s.Begin(call), s.Begin(call)
-	s.AwaitFile("count")
+	s.AwaitFile("begun")
 	if cancelled, err := s.Cancel(t.Context(), call.ID); err != nil || !cancelled {
 		t.Fatal(cancelled, err)
 	}
