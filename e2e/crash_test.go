@@ -233,19 +233,12 @@ func TestStalledGuestCostsOnlyItsOwnSession(t *testing.T) {
 
 func TestDrainGivesCallsTimeAndLeavesTheSandboxes(t *testing.T) {
 	t.Parallel()
-	stack := rig.NewStack(t, "drain: 3s\nsandbox: {warm: 1}")
+	stack := rig.NewStack(t, "drain: 100ms\nsandbox: {warm: 1}")
 	w, quick, slow := stack.Worker, stack.Session(t), stack.Session(t)
 	quick.Must("V=kept")
 	overdue := slow.Begin(rig.BashCall("", "echo so far; "+untilGo))
 	slow.AwaitFile("begun")
-	inTime := quick.Begin(rig.BashCall("", "touch begun; sleep 1; echo finished"))
-	quick.AwaitFile("begun")
 	w.Signal(syscall.SIGTERM)
-	w.Await("draining")
-	late := quick.Begin(rig.BashCall("", "echo $V"))
-	if got := inTime().Text(); got != "finished\n" {
-		t.Errorf("the quick call gave %s", got)
-	}
 	wantFailure(t, overdue(), "so far", "shutting down")
 	if code := w.Wait(); code != 0 {
 		t.Errorf("exit code %d", code)
@@ -255,18 +248,25 @@ func TestDrainGivesCallsTimeAndLeavesTheSandboxes(t *testing.T) {
 	}
 	w.Configure("drain: 1h")
 	w.Start()
-	if got := late().Text(); got != "kept\n" {
-		t.Errorf("the call that came during the drain gave %s", got)
+
+	slow.Must("rm count begun")
+	inFlight, inTime := slow.Begin(rig.BashCall("", untilGo)), quick.Begin(rig.BashCall("", untilGo))
+	slow.AwaitFile("begun")
+	quick.AwaitFile("begun")
+	w.Signal(syscall.SIGTERM)
+	w.Await("draining")
+	late := quick.Begin(rig.BashCall("", "echo $V"))
+	operate(t, w, "shell", quick.ID, "--", "touch", "go")
+	if got := inTime().Text(); got != "finished\n" {
+		t.Errorf("the quick call gave %s", got)
 	}
 
 	// A second signal does not wait, and loses nothing.
-	slow.Must("rm count begun")
-	inFlight := slow.Begin(rig.BashCall("", untilGo))
-	slow.AwaitFile("begun")
-	w.Signal(syscall.SIGTERM)
-	w.Await("draining")
 	w.Stop()
 	w.Start()
+	if got := late().Text(); got != "kept\n" {
+		t.Errorf("the call that came during the drain gave %s", got)
+	}
 	slow.Tool("write", rig.Input{"file_path": "go", "content": ""})
 	if got := inFlight().Text(); got != "finished\n" {
 		t.Errorf("the call in flight gave %s", got)

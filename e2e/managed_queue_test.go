@@ -192,9 +192,9 @@ func managedSlowsDown(t *testing.T, _ *managedRig) {
 }
 
 func managedHeartbeatsOutlastSlowStart(t *testing.T, _ *managedRig) {
-	m := newManagedRig(t, standin.Options{LeaseSeconds: 3, NeverRequeue: true}, "sandbox: {warm: 0, setup: sleep 5}").start()
+	m := newManagedRig(t, standin.Options{LeaseSeconds: 6, NeverRequeue: true}, "sandbox: {warm: 0, setup: sleep 7}").start()
 	s := m.session(t, standin.Spec{})
-	call := s.bash("sleep 5; echo done")
+	call := s.bash("sleep 7; echo done")
 	s.await(standin.Active)
 	fault := m.Inject(standin.Fault{Route: standin.Heartbeat, Status: http.StatusServiceUnavailable, Times: 1})
 	if s.gives(call, "done"); fault.Hits() != 1 || s.Work().Heartbeats < 4 {
@@ -299,6 +299,7 @@ func managedDrainsAndReloads(t *testing.T, _ *managedRig) {
 	if code := m.worker.Wait(); code != 0 || slow.Work().Heartbeats == beats || !heldBack.Open() || !lateCall.Open() {
 		t.Errorf("exit code %d, with %+v; calls open: %v, %v", code, slow.Work(), heldBack.Open(), lateCall.Open())
 	}
+	quick.HoldLease() // however long the next start takes
 	managedHolds(t, notes, map[string]string{"/job": "late\n"})
 	if idle.Work().State != standin.Stopped || quick.Work().Stops > 0 {
 		t.Errorf("between turns: %+v; in a turn: %+v", idle.Work(), quick.Work())

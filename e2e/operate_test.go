@@ -377,7 +377,9 @@ func TestOperateMetricsHealthAndTraces(t *testing.T) {
 	w.Signal(syscall.SIGTERM)
 	await("/readyz", "503 ")
 	await("/healthz", "200 ok")
-	operate(t, w, "shell", s.ID, "--", "touch", "go") // operators are served until the drain is over
+	// Operators are served until the drain is over, which may be before the second has its exit code.
+	operate(t, w, "shell", s.ID, "--", "true")
+	rig.Run(t, w.Command("shell", s.ID, "--", "touch", "go"))
 	if wait().IsError || w.Wait() != 0 || following.Wait() != 1 {
 		t.Error("the call, the worker or logs -f ended in the wrong way")
 	}

@@ -160,6 +160,9 @@ func (s *Session) StealLease() {
 	})
 }
 
+// HoldLease keeps the lease from running out before its next heartbeat.
+func (s *Session) HoldLease() { s.locked(func() { s.item.timer++ }) }
+
 // ExpireLease ends the lease now, as if heartbeats had stayed away.
 func (s *Session) ExpireLease() { s.locked(s.item.end) }
 
