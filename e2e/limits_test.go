@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
@@ -104,9 +105,12 @@ func onSmallDisk(t *testing.T, config string) (stack *rig.Stack, makeRoom func()
 
 func TestSetUpCommandThatALowDiskPausedCarriesOn(t *testing.T) {
 	t.Parallel()
-	stack, makeRoom := onSmallDisk(t, "sandbox: {warm: 0, setup: 'for i in $(seq 60); do fallocate -l 4M $i; sleep 0.03; done; echo whole >done'}")
+	signals := rig.TempDir(t)
+	stack, makeRoom := onSmallDisk(t, "sandbox: {warm: 0, mounts: {/signals: "+signals+"}, setup: 'fallocate -l 180M first; "+
+		"until test -e /signals/go; do fallocate -l 512K $((++i)); sleep 0.1; done; echo whole >done'}")
 	s := stack.Session(t)
 	wantFailure(t, s.Bash("true"), "did not run", "disk_reserve")
+	rig.Check(t, os.WriteFile(filepath.Join(signals, "go"), nil, 0o644))
 	makeRoom()
 	s.Expect("cat done", "whole")
 }
@@ -115,8 +119,12 @@ func TestLowHostDiskPausesWritesIntoSpaceThatWasSetAside(t *testing.T) {
 	t.Parallel()
 	stack, _ := onSmallDisk(t, "sandbox: {warm: 0}")
 	s := stack.Session(t)
-	s.Must("fallocate -l 900M table")
-	wantFailure(t, s.Bash("for i in $(seq 0 220); do dd if=/dev/zero of=table bs=4M seek=$i count=1 conv=notrunc,fsync status=none; done"),
+	// Under the full reserve, setting the space aside could itself be paused.
+	keep := func(reserve string) { reload(t, stack, "sandbox: {warm: 0}\ndisk_reserve: "+reserve) }
+	keep("50MiB")
+	s.Must("fallocate -l 500M table")
+	keep("600MiB")
+	wantFailure(t, s.Bash("for i in $(seq 0 124); do dd if=/dev/zero of=table bs=4M seek=$i count=1 conv=notrunc,fsync status=none; ((i < 50)) || sleep 0.2; done"),
 		"paused", "disk_reserve")
 }
 
@@ -127,7 +135,8 @@ func TestLowHostDiskPausesWritersAndLosesNothing(t *testing.T) {
 	reader.Must("echo kept >f")
 
 	const chunk = "yes $i | head -c 4M"
-	wantFailure(t, writer.Bash("for i in $(seq 500); do "+chunk+" >$i && echo $i >>confirmed; sleep 0.01; done"), "paused", "disk_reserve")
+	// It slows down near the reserve, so that a late pause does not leave more than makeRoom makes up for.
+	wantFailure(t, writer.Bash("for i in $(seq 500); do "+chunk+" >$i && echo $i >>confirmed; ((i < 40)) || sleep 0.3; done"), "paused", "disk_reserve")
 	wantFailure(t, writer.Bash("true"), "did not run", "disk_reserve")
 	reader.Expect("cat f", "kept")
 	awaitNoRoom(t, stack, "disk_reserve")
