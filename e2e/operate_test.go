@@ -159,6 +159,33 @@ func TestOperateShellEndsWithEitherSide(t *testing.T) {
 	terminal.wantEnd(t, 1, "the sandbox ended")
 }
 
+func TestOperateShellGivesItsExitCodeThoughKeysComeTooLate(t *testing.T) {
+	t.Parallel()
+	w, s := rig.Shared().Worker, rig.Shared().Session(t)
+	screen, stdout, err := os.Pipe()
+	rig.Check(t, err)
+	defer screen.Close()
+	// A full pipe keeps the command from reading as far as the exit code.
+	size, err := unix.FcntlInt(stdout.Fd(), unix.F_GETPIPE_SZ, 0)
+	rig.Check(t, err)
+	_, err = stdout.Write(make([]byte, size))
+	rig.Check(t, err)
+	command := w.Command("shell", s.ID, "--", "sh", "-c", "echo last words; exit 7")
+	command.Stdout = stdout
+	keys, err := command.StdinPipe()
+	rig.Check(t, err)
+	shell := rig.Start(t, command)
+	stdout.Close()
+
+	rig.Start(t, w.Command("logs", "-f", s.ID)).Await("shell ended")
+	keys.Close()
+	time.Sleep(100 * time.Millisecond) // for the end of the input to be sent
+	shown, _ := io.ReadAll(screen)
+	if code := shell.Wait(); code != 7 || !bytes.HasSuffix(shown, []byte("last words\r\n")) {
+		t.Errorf("exit code %d after %q", code, bytes.Trim(shown, "\x00"))
+	}
+}
+
 func TestOperatePsLogsAndRm(t *testing.T) {
 	t.Parallel()
 	stack := rig.SharedNonRoot()
