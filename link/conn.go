@@ -106,6 +106,10 @@ func (c *conn) send(f frame) error {
 	}
 	c.writing.Lock()
 	defer c.writing.Unlock()
+	// The socket outlasts ctx by a moment, in which a request that ctx cancelled must not be answered with that error.
+	if err := context.Cause(c.ctx); err != nil {
+		return err
+	}
 	if err := c.write(header, f.body); err != nil {
 		c.close(err)
 		return context.Cause(c.ctx)
