@@ -4,12 +4,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
 	"strconv"
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
+
+	"github.com/gorilla/websocket"
 
 	"github.com/envworker/envworker/internal/linktest"
 	"github.com/envworker/envworker/link"
@@ -72,15 +78,35 @@ func TestRandomCutsLoseAndRepeatNothing(t *testing.T) {
 	callers.Wait()
 }
 
-func TestPingsHoldAQuietLinkAndADeadOneIsReplaced(t *testing.T) {
+// Each end gives up on silence sooner than a proxy does, so a link that lasts has had traffic both ways.
+func TestPingsHoldAQuietLink(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		log := slog.New(slog.DiscardHandler)
+		server := link.NewServer(link.ServerConfig{Tokens: link.Tokens{token}}, log)
+		defer server.Close()
+		network := httptest.NewTestServer(t, server).Client().Transport.(*http.Transport)
+		dialer := websocket.Dialer{NetDialContext: network.DialContext, Subprotocols: []string{link.Subprotocol}}
+		ws, _, err := dialer.Dial("ws://localhost", http.Header{"Authorization": {"Bearer " + token}})
+		if err != nil {
+			t.Fatal(err)
+		}
+		w := linktest.NewWorker(t, "w")
+		client, _ := link.NewClient(w, w.Identity, link.ClientConfig{URL: "ws://localhost", Token: token}, log)
+		ended := make(chan error, 1)
+		go func() { ended <- client.ServeOn(t.Context(), ws) }()
+		select {
+		case err := <-ended:
+			t.Errorf("the quiet link ended: %v", err)
+		case <-time.After(time.Hour):
+		}
+	})
+}
+
+func TestADeadLinkIsReplaced(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, link.ServerConfig{Ping: 100 * time.Millisecond})
-	f.relay.Idle.Store(int64(2 * time.Second))
 	outcome := f.startWaiting("c")
-	time.Sleep(3 * time.Second) // longer than both the relay and the link put up with silence
-	if n := f.relay.Accepted.Load(); n != 1 {
-		t.Errorf("the quiet link was dialled %d times", n)
-	}
 	f.relay.Swallow()
 	f.finishOnce("c", outcome)
 	if f.relay.Accepted.Load() < 2 {

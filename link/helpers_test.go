@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 
@@ -41,11 +42,12 @@ func newPlane(t *testing.T, config link.ServerConfig) *plane {
 	return p
 }
 
-// join connects a worker, and waits until the plane has it.
+// join connects a worker, and waits until the plane has it. An earlier connection may still be listed.
 func (p *plane) join(w *linktest.Worker) (stop func()) {
 	p.t.Helper()
+	began := time.Now()
 	_, stop = w.Connect(p.t, p.dial)
-	p.until(w, "it has connected", func(link.WorkerInfo) bool { return true })
+	p.until(w, "it has connected", func(info link.WorkerInfo) bool { return info.Connected.After(began) })
 	return stop
 }
 

@@ -12,8 +12,6 @@ import (
 type Relay struct {
 	// Address is where the relay listens.
 	Address string
-	// Idle, if set, closes a connection that has been silent for so many nanoseconds in one direction.
-	Idle atomic.Int64
 	// Delay is a pause, in nanoseconds, after each read.
 	Delay atomic.Int64
 	// Accepted counts connections, and Bytes what they have carried.
@@ -73,9 +71,6 @@ func NewRelay(t testing.TB, target string) *Relay {
 func (r *Relay) pump(p *path, from, to net.Conn) {
 	buffer := make([]byte, 64<<10)
 	for {
-		if idle := r.Idle.Load(); idle > 0 {
-			_ = from.SetReadDeadline(time.Now().Add(time.Duration(idle))) // Read reports a closed connection
-		}
 		n, err := from.Read(buffer)
 		if err == nil && !p.dead.Load() {
 			r.Bytes.Add(int64(n))
