@@ -142,8 +142,12 @@ func (s *stdio) Write(p []byte) (int, error) {
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		s.conn.abort(errors.New("it stopped reading its input"))
-	} else if s.conn.ctx.Err() == nil {
-		s.conn.retire(s.farewell())
+	} else {
+		select {
+		case <-s.conn.ctx.Done(): // Read gives the better reason, once it has had the last of the output
+		case <-time.After(stopGrace):
+			s.conn.retire(s.farewell())
+		}
 	}
 	if reason := s.conn.reason(); reason != nil {
 		err = reason

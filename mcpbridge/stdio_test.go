@@ -172,3 +172,11 @@ func TestAMalformedReplyFailsItsCallAtOnce(t *testing.T) {
 	h.fails("s_nan", "", "malformed", "may have run", "NaN")
 	h.fails("s_code", "", "malformed", "no such ticket")
 }
+
+func TestAServerThatEndsBeforeAWriteIsQuotedToItsLastLine(t *testing.T) {
+	t.Parallel()
+	// The notification that ends the handshake meets a closed pipe, while most of the output is still unread.
+	h := start(t, shell(`read l; id=${l#*'"id":'}; exec <&-
+		printf '%s\n' '{"id":'"${id%%,*}"',"result":{"protocolVersion":"2025-06-18"}}' "$(yes | head -n 20000)" 'last words'; exit 3`))
+	h.fails("s_x", "", "exit status 3", "last words")
+}
