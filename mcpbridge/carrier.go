@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"maps"
 	"net/http"
@@ -29,10 +30,11 @@ const (
 
 // carrier puts credentials on every request of a connection, which the library does not do for the last.
 type carrier struct {
-	conn   *conn
-	base   http.RoundTripper
-	header http.Header
-	legacy atomic.Pointer[transport.SSE]
+	conn     *conn
+	base     http.RoundTripper
+	header   http.Header
+	legacy   atomic.Pointer[transport.SSE]
+	streamed atomic.Bool // a GET has succeeded, so a 404 for another is about the session
 }
 
 func (c *carrier) RoundTrip(request *http.Request) (*http.Response, error) {
@@ -51,7 +53,14 @@ func (c *carrier) RoundTrip(request *http.Request) (*http.Response, error) {
 	case request.Method == http.MethodGet && legacy != nil:
 		response.Body = &lineWatcher{ReadCloser: response.Body, onLine: func(line []byte) { c.answer(legacy, line) }}
 	case request.Method == http.MethodGet && response.StatusCode == http.StatusOK:
+		c.streamed.Store(true)
 		c.conn.server.markStale() // a change may have come while no stream was open
+	case request.Method == http.MethodGet && response.StatusCode == http.StatusNotFound && c.streamed.Load():
+		// The library would fail every later call itself, with an error that does not show that it was never sent.
+		// This is no statusError, since the GET may be for the answer to a call that has run.
+		_ = response.Body.Close()
+		c.conn.server.markStale()
+		return nil, errors.New("it has forgotten the session")
 	}
 	return response, nil
 }

@@ -35,6 +35,46 @@ func TestAForgottenSessionIsReplacedOnce(t *testing.T) {
 	}
 }
 
+// After a server's restart, the stream of notifications may be refused before any call is.
+func TestASessionThatItsStreamFindsForgottenIsReplaced(t *testing.T) {
+	t.Parallel()
+	mock := new(mcptest.Server)
+	var streams atomic.Int32
+	h := start(t, Server{URL: serve(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodGet {
+			switch streams.Add(1) {
+			case 1: // it opens, and ends
+				w.Header().Set("Content-Type", "text/event-stream")
+				return
+			case 2:
+				mock.Forget(http.StatusNotFound)
+			}
+		}
+		mock.Streamable().ServeHTTP(w, r)
+	}))})
+	eventually(t, "the refusal", func() bool { return mock.Count("GET") > 0 })
+	h.gives("s_echo", "")
+	equal(t, mock.Count("initialize"), 2)
+}
+
+func TestACallWhoseSessionIsForgottenBeforeItsAnswerIsNotReplayed(t *testing.T) {
+	t.Parallel()
+	mock := new(mcptest.Server)
+	h := start(t, Server{URL: serve(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Envworker-Call") == "" {
+			mock.Streamable().ServeHTTP(w, r)
+			return
+		}
+		mock.Streamable().ServeHTTP(httptest.NewRecorder(), r)
+		mock.Forget(http.StatusNotFound)
+		w.Header().Set("Content-Type", "text/event-stream")
+		fmt.Fprint(w, "id: 1\nretry: 1\ndata:\n\n") // which asks for a GET, to fetch the answer
+	}))})
+	eventually(t, "the stream", func() bool { return mock.Count("listen") == 1 })
+	h.fails("s_echo", "", "may have run")
+	equal(t, mock.Count("echo"), 1)
+}
+
 func TestACutStreamIsNotReplayed(t *testing.T) {
 	t.Parallel()
 	for _, transport := range []string{"http", "sse"} {
