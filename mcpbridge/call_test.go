@@ -72,8 +72,19 @@ func TestCancellationReachesTheServer(t *testing.T) {
 func TestTimeout(t *testing.T) {
 	eachTransport(t, func(t *testing.T, server Server) {
 		server.Timeout = time.Second
+		start(t, server).fails("s_wait", `{}`, "timed out after 1s")
+	})
+}
+
+func TestACallThatTimesOutIsNotReplayedAndKeepsItsConnection(t *testing.T) {
+	eachTransport(t, func(t *testing.T, server Server) {
 		h := start(t, server)
-		h.fails("s_wait", `{}`, "timed out after 1s", "may have run")
+		ctx, timeOut := context.WithCancelCause(t.Context()) // a timer could fire before the server has the call
+		done := make(chan tools.Result)
+		go func() { done <- h.Call(ctx, tools.Call{ID: "c", Name: "s_wait"}, Caller{}) }()
+		h.awaitCount("wait", 1)
+		timeOut(errTimedOut)
+		expect(t, <-done, true, "timed out after", "may have run")
 		h.awaitCount("wait", 1)
 		h.awaitCount("initialize", 1)
 	})

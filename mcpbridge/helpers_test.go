@@ -118,6 +118,12 @@ func (h *harness) log() string {
 	return h.logged.String()
 }
 
+// awaitLog is for what the supervisor reports, which no call waits for.
+func (h *harness) awaitLog(part string) {
+	h.t.Helper()
+	eventually(h.t, part, func() bool { return strings.Contains(h.log(), part) })
+}
+
 func (h *harness) callAs(caller Caller, name, input string) tools.Result {
 	return h.Call(context.Background(), tools.Call{ID: "call_1", Name: name, Input: json.RawMessage(input)}, caller)
 }

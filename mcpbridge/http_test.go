@@ -105,9 +105,10 @@ func TestAGatewayErrorIsNotReplayed(t *testing.T) {
 
 func TestTheConnectTimeoutBoundsOnlyTheHandshake(t *testing.T) {
 	eachTransport(t, func(t *testing.T, server Server) {
-		server.ConnectTimeout = 2 * time.Second
+		// A session's own connection has no listings, which the timeout also bounds.
+		server.ConnectTimeout, server.PerSession = 2*time.Second, true
 		h := start(t, server)
-		h.awaitTool("s_whoami")
+		eventually(t, "a handshake in time", func() bool { return !h.callAs(Caller{}, "s_echo", "").IsError })
 		before := h.whoami(Caller{})
 		time.Sleep(server.ConnectTimeout + 500*time.Millisecond)
 		after := h.whoami(Caller{})
@@ -123,29 +124,16 @@ func TestRefusalsGiveTheirTrueStatus(t *testing.T) {
 	}
 }
 
-// switchable is a server at a fixed address that can be down.
-type switchable struct {
-	net.Listener
-	up atomic.Bool
-}
-
-func (l *switchable) Accept() (net.Conn, error) {
-	for {
-		conn, err := l.Listener.Accept()
-		if err != nil || l.up.Load() {
-			return conn, err
-		}
-		_ = conn.Close()
-	}
-}
-
 func TestAServerThatIsDownBlocksNothingAndComesBack(t *testing.T) {
 	t.Parallel()
 	mock := new(mcptest.Server)
-	flaky := httptest.NewUnstartedServer(mock.Streamable())
-	listener := &switchable{Listener: flaky.Listener}
-	flaky.Listener = listener
-	flaky.Start()
+	var up atomic.Bool
+	flaky := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !up.Load() {
+			panic(http.ErrAbortHandler)
+		}
+		mock.Streamable().ServeHTTP(w, r)
+	}))
 	t.Cleanup(flaky.Close)
 	silent := serve(t, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
@@ -155,17 +143,18 @@ func TestAServerThatIsDownBlocksNothingAndComesBack(t *testing.T) {
 	h.gives("good_echo", "")
 	h.fails("s_echo", "", "did not run", "not available")
 
-	listener.up.Store(true)
+	up.Store(true)
 	h.awaitTool("s_echo")
-	listener.up.Store(false)
+	up.Store(false)
 	flaky.CloseClientConnections()
 	h.fails("s_echo", "")
 	contains(t, fmt.Sprint(h.names()), "s_echo")
-	listener.up.Store(true)
-	h.gives("s_echo", "")
+	up.Store(true)
+	// A call can still join an attempt to connect that was refused a moment ago.
+	eventually(t, "its return", func() bool { return !h.call("s_echo", "").IsError })
 
-	flaky.CloseClientConnections()
-	must(t, listener.Close())
+	up.Store(false)
+	must(t, flaky.Listener.Close())
 	eventually(t, "a refused connection", func() bool {
 		text := h.call("s_echo", "").Text()
 		return strings.Contains(text, "did not run") && strings.Contains(text, "connection refused")
@@ -218,7 +207,7 @@ func TestOAuth(t *testing.T) {
 			return
 		}
 		token.Store(fmt.Sprint("access-token-", issued.Add(1)))
-		fmt.Fprintf(w, `{"access_token":%q,"token_type":"bearer","expires_in":%d}`, token.Load(), lifetime.Load())
+		fmt.Fprintf(w, `{"access_token":%q,"token_type":"bearer","expires_in":%d}`, token.Load(), lifetime.Swap(3600))
 	}))
 	mock := new(mcptest.Server)
 	url := serve(t, guard(&token, mock.Streamable()))
@@ -230,13 +219,15 @@ func TestOAuth(t *testing.T) {
 	h.gives("s_echo", "")
 	equal(t, issued.Load(), 1)
 
-	lifetime.Store(2)
 	token.Store("revoked")
 	h.gives("s_echo", "")
 	equal(t, fmt.Sprint(issued.Load(), mock.Count("echo")), "2 2")
-	eventually(t, "a token in place of one that is running out", func() bool { return h.call("s_echo", "").IsError || issued.Load() > 2 })
+
+	lifetime.Store(2) // for the third token alone
+	token.Store("revoked")
+	eventually(t, "a token in place of one that is running out", func() bool { return h.call("s_echo", "").IsError || issued.Load() > 3 })
 	h.gives("s_echo", "")
-	equal(t, h.Mask("access-token-1 access-token-3"), "[secret] [secret]")
+	equal(t, h.Mask("access-token-1 access-token-4"), "[secret] [secret]")
 }
 
 func TestPrivateAuthorityAndClientCertificate(t *testing.T) {

@@ -34,7 +34,9 @@ func TestAFailedStartGivesItsCause(t *testing.T) {
 	})
 	h.fails("exits_x", "", "did not run", "exit status 2", "missing token")
 	h.fails("secretive_x", "", "bad key [secret]")
-	h.fails("mute_x", "", "connect_timeout of 2s", "Usage: serve --stdio")
+	eventually(t, "a start that prints in time", func() bool {
+		return strings.Contains(h.fails("mute_x", "", "connect_timeout of 2s"), "Usage: serve --stdio")
+	})
 	h.fails("absent_x", "", `no program "no-such-program" on the PATH`)
 	h.fails("spaced_x", "", "each argument as an item")
 	h.fails("nouser_x", "", `no user "no-such-user"`)
@@ -97,7 +99,7 @@ func TestAServerThatStopsReadingIsReplaced(t *testing.T) {
 	eventually(t, "deafness", func() bool { return !h.call("s_deafen", "").IsError })
 	h.fails("s_echo", fmt.Sprintf(`{"fill":%q}`, strings.Repeat("x", 1<<20)))
 	h.awaitCount("deafen", 0)
-	contains(t, h.log(), "stopped reading its input")
+	h.awaitLog("stopped reading its input")
 }
 
 func TestAServerThatStopsAnsweringIsReplaced(t *testing.T) {
@@ -107,7 +109,7 @@ func TestAServerThatStopsAnsweringIsReplaced(t *testing.T) {
 	h := start(t, server)
 	eventually(t, "the freeze", func() bool { return !h.call("s_freeze", "").IsError })
 	h.awaitCount("freeze", 0)
-	contains(t, h.log(), "did not list its tools within 2s")
+	h.awaitLog("did not list its tools within 2s")
 }
 
 func TestAServerHasNeitherRootNorTheWorkersEnvironment(t *testing.T) {

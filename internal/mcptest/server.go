@@ -18,7 +18,7 @@ import (
 type Server struct {
 	// List, if set, gives the result of tools/list.
 	List func(cursor string) string
-	// Chatty makes it announce a change after every listing.
+	// Chatty makes it announce a change with every listing.
 	Chatty bool
 
 	mu        sync.Mutex
@@ -131,7 +131,7 @@ func (s *Server) handle(m Message, p *peer) {
 		body = `"result":{}`
 	case "tools/list":
 		if body = `"result":` + s.list(m.Params.Cursor); s.Chatty {
-			defer s.announce()
+			s.announce()
 		}
 	case "tools/call":
 		body = s.call(m, p)

@@ -70,7 +70,10 @@ func (s *Server) Streamable() http.Handler {
 		case !known:
 			http.Error(w, "who?", refusal)
 		case r.Method == http.MethodGet:
-			p.send = stream(w)
+			// A client that sees the stream open must miss no announcement.
+			s.mu.Lock()
+			p.send, s.listeners[p] = stream(w), true
+			s.mu.Unlock()
 			defer s.listen(p)()
 			<-p.gone
 		case r.Method == http.MethodDelete:
