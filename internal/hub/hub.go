@@ -152,10 +152,14 @@ func (h *Hub) Run(ctx context.Context) error {
 	case <-ctx.Done():
 	}
 
-	defer time.AfterFunc(stopGrace, func() { endRequests(errRestarting) }).Stop()
-	stopping, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*stopGrace)
-	defer cancel()
-	_ = server.Shutdown(stopping) // Close ends what is left
+	wait := func() {
+		stopping, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopGrace)
+		defer cancel()
+		_ = server.Shutdown(stopping) // Close ends what is left
+	}
+	wait()
+	endRequests(errRestarting)
+	wait() // the time to answer counts from now, however long the first wait took
 	if err := <-served; !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serve the hub: %w", err)
 	}
