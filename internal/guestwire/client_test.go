@@ -87,22 +87,26 @@ func TestWhatAGuestSendsIsChecked(t *testing.T) {
 // Pings for small results would wake every guest that has had a call, all at once.
 func TestAnIdleGuestIsWokenOnlyToForgetALargeResult(t *testing.T) {
 	for size, wantPing := range map[int]bool{2: false, bulkyBytes: true} {
-		c, dial := listenForSelf(t, os.Getpid())
-		guest := dial(Hello{Version: Version, Kind: Control})
-		go func() {
-			_, _, _ = ReadFrame[Request](guest)
-			_, _ = io.WriteString(guest, frame(Reply{Seq: 1, Blocks: []Block{{Size: size}}}, strings.Repeat("x", size)))
-		}()
-		<-c.Connected()
-		if _, err := c.Call(t.Context(), tools.Call{ID: "a"}); err != nil {
-			t.Fatal(err)
-		}
-		c.Forget("a")
-		c.Check(time.Second)
-		_ = guest.SetReadDeadline(time.Now().Add(time.Second))
-		if ping, _, err := ReadFrame[Request](guest); (err == nil && len(ping.Forget) == 1) != wantPing {
-			t.Errorf("after a result of %d bytes, the guest got %+v, %v", size, ping, err)
-		}
+		synctest.Test(t, func(t *testing.T) {
+			c := newClient()
+			defer c.Close()
+			ours, guest := net.Pipe()
+			go func() { c.fail(c.serve(ours)) }()
+			go func() {
+				_, _, _ = ReadFrame[Request](guest)
+				_, _ = io.WriteString(guest, frame(Reply{Seq: 1, Blocks: []Block{{Size: size}}}, strings.Repeat("x", size)))
+			}()
+			<-c.Connected()
+			if _, err := c.Call(t.Context(), tools.Call{ID: "a", Input: []byte("{}")}); err != nil {
+				t.Fatal(err)
+			}
+			c.Forget("a")
+			c.Check(time.Second)
+			_ = guest.SetReadDeadline(time.Now().Add(time.Second))
+			if ping, _, err := ReadFrame[Request](guest); (err == nil && len(ping.Forget) == 1) != wantPing {
+				t.Errorf("after a result of %d bytes, the guest got %+v, %v", size, ping, err)
+			}
+		})
 	}
 }
 

@@ -2,6 +2,7 @@ package hub_test
 
 import (
 	"log/slog"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -92,9 +93,14 @@ func TestTLSAndANewCertificate(t *testing.T) {
 
 func TestAClientSaysAtOnceThatNoHubIsThere(t *testing.T) {
 	t.Parallel()
-	f := &fixture{t: t, config: newConfig()}
-	f.startHub()
-	f.stopHub()
-	_, err := newClient(t, hub.ClientConfig{URL: f.URL(), Token: apiToken}).Workers(t.Context())
-	want(t, err, "no hub answers at "+f.URL())
+	// Nothing listens at the near end of a connection, and no other test can take its port.
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	defer listener.Close()
+	conn, err := net.Dial("tcp", listener.Addr().String())
+	must(t, err)
+	defer conn.Close()
+	url := "http://" + conn.LocalAddr().String()
+	_, err = newClient(t, hub.ClientConfig{URL: url, Token: apiToken}).Workers(t.Context())
+	want(t, err, "no hub answers at "+url)
 }

@@ -139,16 +139,26 @@ var scenarios = map[string]func(t *testing.T, a, b peer){
 		b.wantMove(b.take(second.Copy), "two", false)
 	},
 	"a slow save is waited for": func(t *testing.T, a, b peer) {
-		b.silence = 2 * time.Second
-		first, started := a.take(""), make(chan struct{})
+		first := a.take("")
+		// Each of b's reads waits for a to renew or finish, so that a pause of the host does not pass for silence.
+		var looks atomic.Int32
+		b.Break(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			if before, err := a.read(r.Context(), session); r.Method == http.MethodGet && before.Copy == first.Copy && before.Phase == open {
+				for now := before; err == nil && now.etag == before.etag; time.Sleep(time.Millisecond) {
+					now, err = a.read(r.Context(), session)
+				}
+				looks.Add(1)
+			}
+			server.ServeHTTP(w, r)
+		})
 		go func() {
 			_ = a.Save(t.Context(), session, first.Copy, nil, false, func(ctx context.Context, w io.Writer) error {
-				close(started)
-				time.Sleep(b.silence * 5 / 4)
+				for looks.Load() < 20 && ctx.Err() == nil { // a renews four times in a silence, so this is several
+					time.Sleep(time.Millisecond)
+				}
 				return packing("late")(ctx, w)
 			})
 		}()
-		<-started
 		b.wantMove(b.take(""), "late", false)
 	},
 	"a save that is overtaken loses, and can be set aside": func(t *testing.T, a, b peer) {
