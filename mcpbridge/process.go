@@ -1,9 +1,11 @@
 package mcpbridge
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -15,8 +17,12 @@ import (
 	"time"
 )
 
-// stopGrace is what a server gets after the end of its input, and again after SIGTERM.
-const stopGrace = time.Second
+const (
+	// stopGrace is what a server gets after the end of its input, and again after SIGTERM.
+	stopGrace = time.Second
+	// maxPipeBytes is how large Linux lets a process make a pipe, by default.
+	maxPipeBytes = 1 << 20
+)
 
 // process is a server's command and everything in its process group.
 type process struct {
@@ -137,3 +143,26 @@ func (p *process) clear() {
 	_, _, _ = p.stdin.Close(), p.stdout.Close(), p.stderr.Close()
 	p.scratch.remove()
 }
+
+// output reads a process's pipe. If the deadline passes first, what is in the pipe by then is still read.
+type output struct {
+	pipe *os.File
+	rest io.Reader // set once the deadline has passed
+}
+
+func (o *output) Read(p []byte) (int, error) {
+	if o.rest == nil {
+		n, err := o.pipe.Read(p)
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			return n, err
+		}
+		buffer := make([]byte, maxPipeBytes)
+		if raw, err := o.pipe.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { n, _ = syscall.Read(int(fd), buffer) }) // it does not block
+		}
+		o.rest = bytes.NewReader(buffer[:max(n, 0)])
+	}
+	return o.rest.Read(p)
+}
+
+func (o *output) Close() error { return o.pipe.Close() }

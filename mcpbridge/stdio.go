@@ -41,14 +41,14 @@ func (c *conn) openStdio(config Server) error {
 		return err
 	}
 	s := &stdio{conn: c, process: p, logEnded: make(chan struct{})}
-	s.messages = bufio.NewReader(&lineWatcher{ReadCloser: p.stdout, bounded: true, onLine: func(line []byte) {
+	s.messages = bufio.NewReader(&lineWatcher{ReadCloser: &output{pipe: p.stdout}, bounded: true, onLine: func(line []byte) {
 		if line[0] != '{' { // the library drops these without a word
 			s.note(line)
 		}
 	}})
 	go func() {
 		defer close(s.logEnded)
-		_, _ = io.Copy(io.Discard, &lineWatcher{ReadCloser: p.stderr, onLine: s.note})
+		_, _ = io.Copy(io.Discard, &lineWatcher{ReadCloser: &output{pipe: p.stderr}, onLine: s.note})
 	}()
 	c.cleanUp = p.stop
 	err = c.handshake(transport.NewIO(s, s, io.NopCloser(strings.NewReader(""))))
@@ -142,12 +142,15 @@ func (s *stdio) Write(p []byte) (int, error) {
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		s.conn.abort(errors.New("it stopped reading its input"))
-	} else {
-		select {
-		case <-s.conn.ctx.Done(): // Read gives the better reason, once it has had the last of the output
-		case <-time.After(stopGrace):
-			s.conn.retire(s.farewell())
+	} else if s.conn.ctx.Err() == nil {
+		reason := s.farewell()
+		if isClosed(s.process.exited) {
+			select {
+			case <-s.conn.ctx.Done(): // Read gives the better reason, once it has had the last of the output
+			case <-time.After(s.conn.server.config.Timeout):
+			}
 		}
+		s.conn.retire(reason)
 	}
 	if reason := s.conn.reason(); reason != nil {
 		err = reason

@@ -2,6 +2,7 @@ package mcpbridge
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -181,4 +182,19 @@ func TestAServerThatEndsBeforeAWriteIsQuotedToItsLastLine(t *testing.T) {
 	h := start(t, shell(`read l; id=${l#*'"id":'}; exec <&-
 		printf '%s\n' '{"id":'"${id%%,*}"',"result":{"protocolVersion":"2025-06-18"}}' "$(yes | head -n 20000)" 'last words'; exit 3`))
 	h.fails("s_x", "", "exit status 3", "last words")
+}
+
+func TestOutputThatIsReadLateIsNotLost(t *testing.T) {
+	t.Parallel()
+	for _, text := range []string{"last words", ""} {
+		reader, writer, err := os.Pipe()
+		must(t, err)
+		defer reader.Close()
+		defer writer.Close() // until then it is as if a child held it
+		fmt.Fprint(writer, text)
+		must(t, reader.SetReadDeadline(time.Unix(1, 0)))
+		got, err := io.ReadAll(&output{pipe: reader})
+		must(t, err)
+		equal(t, string(got), text)
+	}
 }
