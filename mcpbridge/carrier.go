@@ -24,9 +24,10 @@ import (
 const (
 	maxErrorBody = 64 << 10
 	linger       = 50 * time.Millisecond
-	// deleteTimeout bounds the request that ends an HTTP session, and so the worker's exit.
-	deleteTimeout = 2 * time.Second
 )
+
+// deleteTimeout bounds the request that ends an HTTP session, and so the worker's exit.
+var deleteTimeout = 2 * time.Second
 
 // carrier puts credentials on every request of a connection, which the library does not do for the last.
 type carrier struct {

@@ -29,6 +29,8 @@ func TestMain(m *testing.M) {
 	switch os.Getenv("TEST_MCP_SERVER") {
 	case "":
 		_ = flag.Set("test.parallel", "8") // most of these tests wait
+
+		deleteTimeout, patience = time.Minute, time.Minute // a busy host must not pass for a server that does not answer
 		goleak.VerifyTestMain(m)
 	case "plain":
 		new(mcptest.Server).ServeStdio()

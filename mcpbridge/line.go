@@ -15,9 +15,10 @@ const (
 	lastRetry  = 20 * time.Second
 	// stableAfter is the age at which a connection counts as a success, and resets the backoff.
 	stableAfter = 10 * time.Second
-	// patience is how long a call waits for a server whose last start failed.
-	patience = 2 * time.Second
 )
+
+// patience is how long a call waits for a server whose last start failed.
+var patience = 2 * time.Second
 
 // A line is one connection to a server, made again when it is needed and has been lost.
 type line struct {
