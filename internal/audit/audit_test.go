@@ -191,6 +191,23 @@ func TestFollowingEnds(t *testing.T) {
 	}
 }
 
+func TestFollowerGetsWhatWasRecordedBeforeItsEnd(t *testing.T) {
+	const total = 100
+	l, got := open(t, Config{}), 0
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	err := l.Read(ctx, "", func([]byte) error { got++; return nil }, func() error {
+		for i := range total {
+			record(t, l, "s", i)
+		}
+		cancel()
+		return nil
+	})
+	if got != total || !errors.Is(err, context.Canceled) {
+		t.Errorf("got %d lines, and %v", got, err)
+	}
+}
+
 func TestFileThatIsTornMovedOrBlocked(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "audit.jsonl")
 	check(t, os.WriteFile(file, []byte(`{"v":1,"session":"s","ca`), 0o600))

@@ -56,7 +56,9 @@ func (l *Log) Read(ctx context.Context, session string, each func(line []byte) e
 	for err = caughtUp(); err == nil; {
 		select {
 		case <-ctx.Done():
-			return ctx.Err()
+			if len(f.lines) == 0 { // what was recorded before the end comes first
+				return ctx.Err()
+			}
 		case line, ok := <-f.lines:
 			if !ok {
 				return f.err
