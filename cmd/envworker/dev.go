@@ -10,10 +10,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"os"
-	"os/signal"
 	"slices"
-	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -34,10 +31,7 @@ func devCommand(g *globals) *cobra.Command {
 			"The tokens are random, unless " + config.APITokenVariable + " and " + config.LinkTokenVariable + " are set.",
 		Args: cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
-			// Neither a closed terminal or pipe nor a second signal may end the process before it has cleaned up.
-			signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-			ctx, _ := signal.NotifyContext(command.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
-			return dev(ctx, g, flags)
+			return dev(cleanUpOnSignal(command.Context()), g, flags)
 		},
 	}
 	flags.add(command)

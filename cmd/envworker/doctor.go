@@ -7,9 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os/signal"
 	"path/filepath"
-	"syscall"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
@@ -43,8 +41,7 @@ func doctorCommand(g *globals) *cobra.Command {
 			"Then print the most memory and disk that the config can use. It leaves nothing behind, and can run beside a worker.",
 		Args: cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) (err error) {
-			ctx, stop := signal.NotifyContext(command.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
-			defer stop()
+			ctx := cleanUpOnSignal(command.Context())
 			cfg, err := g.load()
 			if err != nil {
 				return err

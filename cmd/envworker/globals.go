@@ -62,6 +62,14 @@ func signals(parent context.Context) (first, second context.Context) {
 	return first, second
 }
 
+// cleanUpOnSignal is for a command that has something to undo. No signal to stop ends the process: it ends the context.
+// SIGPIPE ends neither, since a write to any socket can raise it, and the write fails by itself.
+func cleanUpOnSignal(parent context.Context) context.Context {
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	ctx, _ := signal.NotifyContext(parent, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	return ctx
+}
+
 // reloadOnHangup gives apply the config afresh at each SIGHUP, until ctx ends. If the file or apply fails, the old
 // config stays. It returns at once.
 func (g *globals) reloadOnHangup(ctx context.Context, apply func(*config.Config) error) {

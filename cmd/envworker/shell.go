@@ -31,10 +31,7 @@ func shellCommand(o *operator) *cobra.Command {
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: o.completeOneSession,
 		RunE: o.run(func(ctx context.Context, client admin.Client, args []string) error {
-			// The terminal must be put back as it was, so these signals do not end the process.
-			signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // a key that is sent after the program's end raises it too
-			ctx, stop := signal.NotifyContext(ctx, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
-			defer stop()
+			ctx = cleanUpOnSignal(ctx) // the terminal must be put back as it was
 			sizes := watchSize(ctx)
 			spec := guestwire.Terminal{Term: cmp.Or(os.Getenv("TERM"), "xterm"), Size: windowSize(), Command: args[1:]}
 			keys := io.MultiReader(os.Stdin, strings.NewReader(endOfInput))
