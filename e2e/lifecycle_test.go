@@ -9,6 +9,7 @@ import (
 
 	"github.com/envworker/envworker/e2e/rig"
 	"github.com/envworker/envworker/link"
+	"github.com/envworker/envworker/sandbox"
 )
 
 // stateOf is "" for a session that does not exist.
@@ -86,12 +87,29 @@ func TestBuildCarriesOnBetweenTurnsUpToALimit(t *testing.T) {
 	rig.Contains(t, building.Must("touch stop; wait; ls built"), "were paused after 500ms", "built")
 }
 
-// Its limit leaves it as little CPU time as a crowded host would.
+// starve leaves a worker's sandboxes 1% of a core, as a crowded host might. One might never start with that as its limit.
+func starve(t *testing.T, w *rig.Worker) {
+	t.Helper()
+	var quotas []string
+	name := "envworker-" + filepath.Base(sandbox.RunDirOf(w.StateDir))
+	for _, pattern := range []string{"/sys/fs/cgroup/" + name + "/*/cpu.max", "/sys/fs/cgroup/cpu/" + name + "/*/cpu.cfs_quota_us"} {
+		found, _ := filepath.Glob(pattern) // the patterns are well formed
+		quotas = append(quotas, found...)
+	}
+	if len(quotas) == 0 {
+		t.Fatal("no sandbox has a CPU quota")
+	}
+	for _, quota := range quotas {
+		rig.Check(t, os.WriteFile(quota, []byte("1000"), 0))
+	}
+}
+
 func TestBuildThatIsShortOfCPUIsNotTakenForIdle(t *testing.T) {
 	t.Parallel()
-	stack := rig.NewStack(t, "sandbox: {warm: 0}\nprofiles: {starved: {cpus: 0.01}}\nlifecycle: {freeze_after: 200ms}")
-	building, idle := stack.Session(t, "envworker.profile", "starved"), stack.Session(t)
+	stack := rig.NewStack(t, "sandbox: {warm: 0}\nlifecycle: {freeze_after: 200ms}")
+	building, idle := stack.Session(t), stack.Session(t)
 	building.Must("while :; do :; done &")
+	starve(t, stack.Worker)
 	idle.Must("sleep 1")
 	awaitState(t, stack, idle, "frozen")
 	if state := stateOf(t, stack, building); state != "running" {
