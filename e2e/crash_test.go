@@ -122,6 +122,20 @@ func TestDeathOfContainerdAShimOrAGuest(t *testing.T) {
 	}
 }
 
+func TestBundleThatAKilledWorkerLeftHalfWrittenIsRemoved(t *testing.T) {
+	t.Parallel()
+	w := rig.NewStack(t, "sandbox: {warm: 0}").Worker
+	w.Kill()
+	whole := filepath.Join(sandbox.RunDirOf(w.StateDir), "ca-0123.pem")
+	for _, path := range []string{whole, whole + ".DRAFT"} {
+		rig.Check(t, os.WriteFile(path, nil, 0o644))
+	}
+	w.Start()
+	if left, _ := filepath.Glob(whole + "*"); !slices.Equal(left, []string{whole}) {
+		t.Errorf("left: %v", left)
+	}
+}
+
 func TestFilesOutlastAReboot(t *testing.T) {
 	t.Parallel()
 	stack := rig.NewStack(t, "sandbox: {warm: 0}")

@@ -56,3 +56,12 @@ func (w *Worker) writeBundle(p *profile) (string, error) {
 	p.bundle.path = path
 	return path, nil
 }
+
+// removeBundleDrafts removes what writeBundle left when a worker was killed.
+func (w *Worker) removeBundleDrafts() (err error) {
+	drafts, _ := filepath.Glob(filepath.Join(w.runtime.RunDir(), "ca-*.pem.*")) // the pattern is well formed
+	for _, draft := range drafts {
+		err = errors.Join(err, os.Remove(draft))
+	}
+	return err
+}

@@ -30,7 +30,7 @@ func (w *Worker) recover(ctx context.Context) error {
 		}
 	}
 	adopted, err := w.runtime.Recover(ctx, wanted)
-	if err = errors.Join(err, removeWithDisks(ctx, w.dirs.warm()), w.dirs.make()); err != nil {
+	if err = errors.Join(err, removeWithDisks(ctx, w.dirs.warm()), w.dirs.make(), w.removeBundleDrafts()); err != nil {
 		return fmt.Errorf("clean up after the last run: %w", err)
 	}
 	for _, s := range w.allSessions() {
