@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strconv"
 	"time"
 
@@ -90,10 +91,15 @@ func endProcesses(leader int, matches func(tag) bool) {
 	for pid := range doomed {
 		_ = unix.Kill(pid, unix.SIGKILL)
 	}
+	// A child whose fork spans both signals inherits the stop but not its end, so each fork must finish first.
+	deadline := time.Now().Add(deathWait)
+	for anyBusy(groups) && time.Now().Before(deadline) {
+		time.Sleep(time.Millisecond)
+	}
 	for group := range groups {
 		_ = unix.Kill(-group, unix.SIGCONT) // for the earlier jobs in it
 	}
-	deadline := time.Now().Add(deathWait)
+	deadline = time.Now().Add(deathWait)
 	for pid := range doomed {
 		for unix.Kill(pid, 0) == nil && time.Now().Before(deadline) {
 			time.Sleep(time.Millisecond)
@@ -101,8 +107,21 @@ func endProcesses(leader int, matches func(tag) bool) {
 	}
 }
 
-func processIDs() (pids []int) {
-	proc, err := os.Open("/proc")
+// anyBusy reports whether a thread in one of the process groups runs, or waits in the kernel.
+func anyBusy(groups map[int]bool) bool {
+	return slices.ContainsFunc(processIDs(), func(pid int) bool {
+		p, _ := inspect(pid)
+		return groups[p.group] && slices.ContainsFunc(idsIn(procPath(pid, "task")), func(id int) bool {
+			thread, _ := inspect(id)
+			return thread.busy
+		})
+	})
+}
+
+func processIDs() []int { return idsIn("/proc") }
+
+func idsIn(dir string) (pids []int) {
+	proc, err := os.Open(dir)
 	if err != nil {
 		return nil
 	}
@@ -117,7 +136,7 @@ func processIDs() (pids []int) {
 }
 
 type process struct {
-	stopped                bool
+	stopped, busy          bool
 	parent, group, session int
 }
 
@@ -129,7 +148,7 @@ func inspect(pid int) (p process, ok bool) {
 	var state string
 	afterName := stat[bytes.LastIndexByte(stat, ')')+1:]
 	_, err = fmt.Sscan(string(afterName), &state, &p.parent, &p.group, &p.session)
-	p.stopped = state == "T"
+	p.stopped, p.busy = state == "T", state == "R" || state == "D"
 	return p, err == nil
 }
 
